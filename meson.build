@@ -1,0 +1,8 @@
+project('bnorm', 'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=0.61',
+  default_options: ['c_std=c11', 'cpp_std=c++20', 'buildtype=release', 'warning_level=2',
+                    'default_library=both'])
+
+subdir('src')
