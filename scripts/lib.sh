@@ -1,0 +1,92 @@
+# shellcheck shell=bash
+# Helpers for the scripts in this folder. Sourcing this moves to the root of the checkout.
+# What does not come from the system's packages is kept in .deps.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+ROOT=$PWD
+DEPS=$ROOT/.deps
+PEERS=$DEPS/peers
+LINTERS=$DEPS/linters
+
+say() { echo "bnorm: $*" >&2; }
+
+die() {
+    say "$@"
+    exit 1
+}
+
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+# Runs a command and shows its output only if it fails.
+silently() {
+    local output
+    output=$("$@" 2>&1) || die "$output"$'\n'"failed: $*"
+}
+
+# Succeeds if the machine has the program or pkg-config module $1.
+have() { command -v "$1" >/dev/null || pkg-config --exists "$1" 2>/dev/null; }
+
+# need PACKAGE[=PROBE]...: installs the Debian packages that are missing. PROBE is the program or
+# pkg-config module that stands for the package on other systems, if that is not its name.
+need() {
+    local item missing=()
+    if ! have apt-get; then
+        for item; do have "${item#*=}" || missing+=("${item#*=}"); done
+        ((${#missing[@]} == 0)) || die "please install: ${missing[*]}"
+        return
+    fi
+    for item in "${@%%=*}"; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$item" 2>/dev/null) == installed* ]] ||
+            missing+=("$item")
+    done
+    ((${#missing[@]})) || return 0
+    say "installing ${missing[*]}"
+    silently as_root apt-get update
+    silently as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y \
+        --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}"
+}
+
+need_toolchain() { need build-essential=cc meson ninja-build=ninja pkg-config "$@"; }
+
+# conda_env FOLDER SPEC...: a conda-forge environment, made again when the specs change.
+conda_env() {
+    local folder=$1
+    shift
+    [[ $(cat "$folder/.specs" 2>/dev/null) == "$*" ]] && return
+    have micromamba || die "please install micromamba, to get these from conda-forge: $*"
+    say "installing into $folder: $*"
+    silently micromamba create -y -p "$folder" --override-channels -c conda-forge "$@"
+    echo "$*" >"$folder/.specs"
+}
+
+# python_env FOLDER REQUIREMENT...: a virtual environment, filled again when the list changes.
+python_env() {
+    local folder=$1
+    shift
+    [[ $(cat "$folder/.specs" 2>/dev/null) == "$*" ]] && return
+    need python3-venv=python3
+    say "installing into $folder: $*"
+    silently python3 -m venv "$folder"
+    silently "$folder/bin/pip" install "$@"
+    echo "$*" >"$folder/.specs"
+}
+
+# PyTorch and oneDNN with their C++ headers, and what the Python tests import, in $PEERS.
+need_peers() {
+    conda_env "$PEERS" python=3.12 pytorch-cpu=2.14.1 onednn numpy pytest matplotlib-base \
+        scikit-learn pip
+}
+
+# ruff and mypy, in $LINTERS/bin.
+need_linters() { python_env "$LINTERS" ruff==0.17.8 mypy==2.5.0; }
+
+# configure FOLDER OPTION...: `meson setup`, from scratch when the options change.
+configure() {
+    local folder=$1
+    shift
+    [[ -f $folder/build.ninja && $(cat "$folder/.options" 2>/dev/null) == "$*" ]] && return
+    [[ ! -d $folder/meson-private ]] || rm -rf "$folder"
+    silently meson setup "$folder" "$@"
+    echo "$*" >"$folder/.options"
+}
