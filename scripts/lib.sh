@@ -74,7 +74,7 @@ python_env() {
 
 # PyTorch and oneDNN with their C++ headers, and what the Python tests import, in $PEERS.
 need_peers() {
-    conda_env "$PEERS" python=3.12 pytorch-cpu=2.14.1 onednn numpy pytest matplotlib-base \
+    conda_env "$PEERS" python=3.13 pytorch-cpu=2.14.1 onednn numpy pytest matplotlib-base \
         scikit-learn pip
 }
 
