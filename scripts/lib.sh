@@ -24,6 +24,15 @@ silently() {
     output=$("$@" 2>&1) || die "$output"$'\n'"failed: $*"
 }
 
+# expect TEXT COMMAND...: runs a command that must succeed and print TEXT.
+expect() {
+    local output status=0
+    output=$("${@:2}") || status=$?
+    echo "$output"
+    ((status == 0)) || die "failed: ${*:2}"
+    [[ $output == *"$1"* ]] || die "expected \"$1\" from: ${*:2}"
+}
+
 # Succeeds if the machine has the program or pkg-config module $1.
 have() { command -v "$1" >/dev/null || pkg-config --exists "$1" 2>/dev/null; }
 
@@ -69,6 +78,32 @@ python_env() {
     say "installing into $folder: $*"
     silently python3 -m venv "$folder"
     silently "$folder/bin/pip" install "$@"
+    echo "$*" >"$folder/.specs"
+}
+
+# private_apt ARCH COMMAND...: runs apt-get or apt-cache on lists of its own for the architecture
+# ARCH, as if nothing were installed. The system's package state is not touched.
+private_apt() {
+    local state=$DEPS/apt/$1
+    local options=(-o "APT::Architecture=$1" -o "APT::Architectures=$1" -o "Dir::State=$state"
+        -o Dir::State::status=/dev/null -o "Dir::Cache=$state" -o Debug::NoLocking=1)
+    have apt-get || die "this needs Debian's packages"
+    mkdir -p "$state"/{lists,archives}/partial
+    [[ $(find "$state/updated" -mmin -60 2>/dev/null) ]] ||
+        silently apt-get "${options[@]}" update
+    touch "$state/updated"
+    "$2" "${options[@]}" "${@:3}"
+}
+
+# unpack_debs FOLDER ARCH PACKAGE...: unpacks packages, without their dependencies, into FOLDER.
+unpack_debs() {
+    local folder=$1 arch=$2 deb
+    shift 2
+    [[ $(cat "$folder/.specs" 2>/dev/null) == "$*" ]] && return
+    say "unpacking into $folder: $*"
+    rm -rf "$folder" && mkdir -p "$folder"
+    (cd "$folder" && silently private_apt "$arch" apt-get download "$@")
+    for deb in "$folder"/*.deb; do dpkg -x "$deb" "$folder" && rm "$deb"; done
     echo "$*" >"$folder/.specs"
 }
 
