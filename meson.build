@@ -6,3 +6,7 @@ project('bnorm', 'c',
                     'default_library=both'])
 
 subdir('src')
+
+if get_option('benchmarks')
+  subdir('bench')
+endif

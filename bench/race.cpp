@@ -1,0 +1,84 @@
+#include "race.hpp"
+
+#include <benchmark/benchmark.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+
+namespace {
+
+constexpr double turn_seconds = 0.5e-3;
+// A call this long needs no warming up: its data does not stay in the cache.
+constexpr double long_call_seconds = 8e-3;
+// A contender that has used this much time sits out, once it has had enough turns for a median.
+constexpr double allowance_seconds = 0.06;
+constexpr size_t least_turns = 3;
+
+double seconds_per_call(const Call &call, long calls) {
+    auto start = std::chrono::steady_clock::now();
+    for (long i = 0; i < calls; i++) call.run();
+    std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    return elapsed.count() / double(calls);
+}
+
+double page_faults() {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return double(usage.ru_minflt + usage.ru_majflt);
+}
+
+double median(std::vector<double> values) {
+    std::ranges::sort(values);
+    return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
+}
+
+struct Record {
+    std::vector<double> seconds, faults;
+    double spent = 0;
+
+    void take_turn(const Call &call) {
+        double estimate = seconds.empty() ? seconds_per_call(call, 1) : seconds.back();
+        // The previous contender left the caches in a state of its own.
+        if (estimate < long_call_seconds) estimate = seconds_per_call(call, 2);
+        long calls = 1 + long(turn_seconds / std::max(estimate, 1e-8));
+        double faults_before = page_faults();
+        seconds.push_back(seconds_per_call(call, calls));
+        faults.push_back(page_faults() - faults_before);
+        spent += seconds.back() * double(calls);
+    }
+};
+
+} // namespace
+
+Call fastest(const Calls &candidates) {
+    if (candidates.size() == 1) return candidates[0];
+    std::vector<double> best(candidates.size(), 1e9);
+    for (int round = 0; round < 3; round++)
+        for (size_t i = 0; i < best.size(); i++) {
+            double leader = std::ranges::min(best);
+            if (round > 0 && best[i] > long_call_seconds && (round > 1 || best[i] > 1.2 * leader))
+                continue;
+            double seconds = seconds_per_call(candidates[i], 1);
+            if (seconds < long_call_seconds)
+                seconds = seconds_per_call(candidates[i], 1 + long(1e-4 / (seconds + 1e-8)));
+            best[i] = std::min(best[i], seconds);
+        }
+    return candidates[std::ranges::min_element(best) - best.begin()];
+}
+
+void race(benchmark::State &state, const std::vector<Contender> &contenders) {
+    std::vector<Record> records(contenders.size());
+    while (state.KeepRunning()) {
+        for (size_t i = 0; i < records.size(); i++)
+            if (records[i].seconds.size() < least_turns || records[i].spent < allowance_seconds)
+                records[i].take_turn(contenders[i].call);
+        state.SetIterationTime(records[0].seconds.back());
+    }
+    double faults = 0;
+    for (size_t i = 0; i < records.size(); i++) {
+        state.counters[contenders[i].name] = median(records[i].seconds);
+        faults = std::max(faults, median(records[i].faults));
+    }
+    if (faults >= 1) state.counters["page_faults"] = faults;
+}
