@@ -6,6 +6,11 @@ project('bnorm', 'c',
                     'default_library=both'])
 
 subdir('src')
+subdir('selftest')
+
+if get_option('tests')
+  subdir('tests')
+endif
 
 if get_option('benchmarks')
   subdir('bench')

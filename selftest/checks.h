@@ -1,0 +1,25 @@
+/* The checks that bnorm-selftest runs on a board, and that the Criterion suite runs too. */
+#ifndef SELFTEST_CHECKS_H
+#define SELFTEST_CHECKS_H
+
+#include "trial.h"
+
+/* A check is called for each available ISA and each dtype in the build. On a mismatch it returns
+ * fail(r, ...). */
+typedef struct check {
+    const char *name;
+    bool (*passes)(bnorm_isa isa, bnorm_dtype dtype, report *r);
+} check;
+
+extern const check checks[];
+extern const size_t check_count;
+
+bool dtype_is_built(bnorm_dtype dtype);
+/* Runs a check on every dtype in the build. */
+bool check_passes(const check *c, bnorm_isa isa, report *r);
+
+/* Whether alignment, threads, task order, a workspace and working in place leave the bits alone.
+ * Raises *most_tasks to the most that ran at once. */
+bool trial_is_repeatable(trial t, bnorm_isa isa, size_t *most_tasks, report *r);
+
+#endif

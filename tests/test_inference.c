@@ -1,0 +1,92 @@
+/* Prepared layers and folding. */
+#include "support.h"
+
+Test(prepared, is_a_snapshot_that_may_be_copied) {
+    FOR_EACH_DTYPE(dtype) {
+        fixture f;
+        fixture_open(&f, &(trial){.shape = {dtype, 5, 21, 3},
+                                  .method = EVAL,
+                                  .seed = dtype,
+                                  .activation = BNORM_CLAMP,
+                                  .residual = true});
+        fixture_run(&f, BNORM_ISA_BEST);
+        size_t size = bnorm_prepared_size(21);
+        void *original = must_allocate(size, 1), *copy = must_allocate(size, 1);
+        REQUIRE_OK(bnorm_prepare(&f.layer, original, size));
+        memcpy(copy, original, size);
+        memset(original, 0xff, size);
+        tensor_erase(&f.tensors[RUNNING_MEAN]);
+        tensor_erase(&f.tensors[Y]);
+
+        bnorm_forward_args args = forward_args_of(&f);
+        REQUIRE_OK(bnorm_forward_prepared(copy, &args, NULL));
+        tensor_copy(&f.tensors[RUNNING_MEAN], &f.tensors[OLD_MEAN]);
+        report r = {0};
+        REQUIRE(outputs_are_right(&f, &r), "%s", r.failure);
+        free(original);
+        free(copy);
+        fixture_close(&f);
+    }
+}
+
+/* The fixture's x is the weights, y the folded ones, dbias the bias and dweight the folded one. */
+static void require_fold(trial t, bool has_bias, bnorm_isa isa) {
+    fixture f;
+    fixture_open(&f, &t);
+    fixture_run(&f, isa);
+    role folded_bias = t.in_place ? DBIAS : DWEIGHT;
+    for (size_t c = 0; c < t.shape.channels; c++) set_channel(&f, DBIAS, c, (double)c - 2.5);
+    tensor_copy(&f.tensors[Y], &f.tensors[X]);
+    bnorm_fold_args args = {t.shape, f.tensors[t.in_place ? Y : X].data,
+                            has_bias ? f.tensors[DBIAS].data : NULL, f.tensors[Y].data,
+                            f.tensors[folded_bias].data};
+    REQUIRE_OK(bnorm_fold(&f.layer, &args, &(bnorm_context){.isa = isa}));
+
+    double u = t.shape.dtype == BNORM_F64 ? 1e-12 : 2e-6;
+    for (size_t c = 0; c < t.shape.channels; c++) {
+        double scale =
+            get_value(&f, WEIGHT, c, 0) / sqrt(get_value(&f, OLD_VAR, c, 0) + f.layer.eps);
+        double moved = scale * ((has_bias ? (double)c - 2.5 : 0) - get_value(&f, OLD_MEAN, c, 0));
+        double bias = get_value(&f, BIAS, c, 0);
+        REQUIRE_NEAR(get_value(&f, folded_bias, c, 0), moved + bias,
+                     u * (fabs(moved) + fabs(bias)));
+        for (size_t i = 0; i < t.shape.outer * t.shape.inner; i++) {
+            double weight = scale * get_value(&f, X, c, i);
+            REQUIRE_NEAR(get_value(&f, Y, c, i), weight,
+                         u * fabs(weight) + spacing_at(t.shape.dtype, weight) / 2);
+        }
+    }
+    cr_assert(tensor_erase(&f.tensors[Y]) && tensor_erase(&f.tensors[folded_bias]));
+    fixture_close(&f);
+}
+
+Test(fold, both_orders_with_and_without_a_bias_and_in_place) {
+    static const size_t sizes[][2] = {{1, 1}, {9, 21}, {147, 5}, {3, 1100}};
+    FOR_EACH_ISA(isa) {
+        FOR_EACH_DTYPE(dtype) {
+            for (unsigned k = 0; k < 8 * COUNT(sizes); k += scaled(1, 3)) {
+                trial t = {.shape = shape_as(k % 2, dtype, sizes[k / 8][0], sizes[k / 8][1]),
+                           .seed = k};
+                t.method = EVAL;
+                t.activation = BNORM_RELU; /* which folding leaves to the caller */
+                t.in_place = k & 2;
+                require_fold(t, k & 4, isa);
+            }
+        }
+    }
+}
+
+static float dot(const float *a, const float *b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]; }
+
+Test(fold, a_folded_linear_layer_equals_the_two_layers) {
+    float matrix[2][3] = {{1, -2, 0.5F}, {3, 0.25F, -1}}, offset[] = {0.5F, -4},
+          input[] = {2, 1, -3};
+    float weight[] = {1.5F, -2}, bias[] = {0.1F, 3}, mean[] = {-1, 4}, variance[] = {4, 0.3F};
+    bnorm_layer layer = {2, weight, bias, mean, variance, .eps = 1e-3};
+    float y[] = {dot(matrix[0], input) + offset[0], dot(matrix[1], input) + offset[1]};
+    REQUIRE_OK(bnorm_forward_eval(
+        &layer, &(bnorm_forward_args){{BNORM_F32, 1, 2, 1}, .x = y, .y = y}, NULL));
+    REQUIRE_OK(bnorm_fold(
+        &layer, &(bnorm_fold_args){{BNORM_F32, 1, 2, 3}, matrix, offset, matrix, offset}, NULL));
+    for (size_t c = 0; c < 2; c++) REQUIRE_NEAR(dot(matrix[c], input) + offset[c], y[c], 2e-5);
+}

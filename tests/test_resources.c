@@ -1,0 +1,124 @@
+/* What a call takes from the heap and the stack. The linker sends the library's malloc here, and
+ * the fixtures use calloc. */
+#include "support.h"
+
+#include <pthread.h>
+
+static size_t mallocs;
+static bool malloc_fails;
+
+/* NOLINTBEGIN(*-reserved-identifier, cert-dcl*): the linker's names */
+void *__real_malloc(size_t size);
+void *__wrap_malloc(size_t size) {
+    mallocs++;
+    return malloc_fails ? NULL : __real_malloc(size);
+}
+/* NOLINTEND(*-reserved-identifier, cert-dcl*) */
+
+static const trial large[] = {
+    {.shape = {BNORM_F32, 2, 5000, 1}, .repeats = 40, .threads = 8},
+    {.shape = {BNORM_F64, 2, 300, 7}, .repeats = 90, .threads = 8, .activation = BNORM_GELU},
+    {.shape = {BNORM_F16, 3, 64, 1}, .repeats = 2000, .threads = 8, .residual = true},
+    {.shape = {BNORM_BF16, 1, 3, 4000}, .repeats = 30, .activation = BNORM_SILU, .residual = true},
+    {.shape = {BNORM_F32, 30, 30, 1}, .difficulty = EXTREME, .activation = BNORM_TANH},
+};
+
+static void for_each_large(void (*test)(fixture *)) {
+    for (size_t i = 0; i < COUNT(large) * METHOD_COUNT; i += scaled(1, 3)) {
+        trial t = large[i / METHOD_COUNT];
+        t.method = (method)(i % METHOD_COUNT);
+        fixture f;
+        fixture_open(&f, &t);
+        test(&f);
+        fixture_close(&f);
+    }
+}
+
+static void run_with_workspace(fixture *f) {
+    f->trial.workspace = true;
+    size_t before = mallocs;
+    fixture_run(f, BNORM_ISA_BEST);
+    REQUIRE_OK(f->status);
+    cr_assert_eq(mallocs, before);
+}
+
+Test(resources, with_a_workspace_nothing_is_allocated) { for_each_large(run_with_workspace); }
+
+static size_t refusals;
+
+static void run_without_memory(fixture *f) {
+    if (f->trial.method == PHASES || f->trial.method == PREPARED) return; /* several calls each */
+    for (role r = RUNNING_MEAN; r < ROLE_COUNT; r++)
+        tensor_copy(&f->tensors[r], &f->tensors[r - RUNNING_MEAN + OLD_MEAN]);
+    bnorm_forward_args forward = forward_args_of(f);
+    bnorm_backward_args backward = backward_args_of(f);
+    for (unsigned call = 0; call < 2; call++) {
+        uint64_t hash = fixture_hash(f, X, ROLE_COUNT);
+        size_t before = mallocs;
+        malloc_fails = true;
+        bnorm_status status;
+        if (f->trial.method == TRAIN) {
+            status = call ? bnorm_backward_train(&f->layer, &backward, NULL)
+                          : bnorm_forward_train(&f->layer, &forward, NULL);
+        } else if (f->trial.method == EVAL) {
+            status = call ? bnorm_backward_eval(&f->layer, &backward, NULL)
+                          : bnorm_forward_eval(&f->layer, &forward, NULL);
+        } else {
+            status = bnorm_forward_adapt(&f->layer, &forward, 0.5, NULL);
+        }
+        malloc_fails = false;
+        cr_assert_leq(mallocs - before, 1);
+        cr_assert_eq(status == BNORM_ERROR_MEMORY, mallocs > before);
+        if (status < 0) cr_assert_eq(fixture_hash(f, X, ROLE_COUNT), hash);
+        refusals += status < 0;
+    }
+}
+
+Test(resources, a_failed_malloc_is_a_clean_error) {
+    for_each_large(run_without_memory);
+    cr_assert_gt(refusals, 0, "no shape needed the heap");
+}
+
+Test(resources, scratch_is_a_small_fraction_of_a_large_tensor) {
+    static const size_t shapes[][3] = {{32768, 1024, 1}, {100352, 64, 1}, {32, 256, 3136},
+                                       {1 << 24, 3, 1},  {1, 1, 1 << 26}, {16, 1 << 22, 1},
+                                       {512, 2048, 49}};
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        bnorm_shape shape = {BNORM_F32, shapes[i][0], shapes[i][1], shapes[i][2]};
+        size_t bytes = shape.outer * shape.channels * shape.inner * sizeof(float);
+        size_t scratch = bnorm_workspace_size(&shape, 4);
+        cr_expect(scratch > 0 && scratch <= bytes / 10, "shape %zu takes %zu of %zu bytes", i,
+                  scratch, bytes);
+    }
+}
+
+enum { STACK_BYTES = 1 << 18, PAINT = 0xa5 };
+static _Alignas(4096) unsigned char stack[STACK_BYTES];
+static uintptr_t stack_top;
+
+static void *run_on_every_isa(void *f) {
+    stack_top = (uintptr_t)__builtin_frame_address(0);
+    FOR_EACH_ISA(isa) fixture_run(f, isa);
+    return NULL;
+}
+
+/* The fixture's own frames count too, and leave the library a little less. */
+static void measure_stack(fixture *f) {
+    fixture_run(f, BNORM_ISA_BEST); /* the dynamic linker's first look-ups are not the library's */
+    memset(stack, PAINT, sizeof stack);
+    pthread_attr_t attributes;
+    pthread_t thread;
+    pthread_attr_init(&attributes);
+    cr_assert_eq(pthread_attr_setstack(&attributes, stack, sizeof stack), 0);
+    cr_assert_eq(pthread_create(&thread, &attributes, run_on_every_isa, f), 0);
+    pthread_join(thread, NULL);
+    const unsigned char *deepest = stack;
+    while (*deepest == PAINT) deepest++;
+    size_t used = stack_top - (uintptr_t)deepest;
+    cr_assert_lt(used, 32 << 10, "%zu bytes of stack", used);
+}
+
+Test(resources, the_stack_stays_under_32_kib) {
+    if (SANITIZED) cr_skip_test("sanitizers enlarge the stack frames");
+    for_each_large(measure_stack);
+}

@@ -1,0 +1,69 @@
+/* Real threads, for ThreadSanitizer: many make the library's first call at once, and then each
+ * spreads its calls over threads of its own. */
+#include "trial.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { CALLERS = 8, WORKERS = 3 };
+
+typedef struct job {
+    void (*task)(void *, size_t);
+    void *arg;
+    size_t index;
+    pthread_t thread;
+} job;
+
+static void *run_job(void *argument) {
+    job *j = argument;
+    j->task(j->arg, j->index);
+    return NULL;
+}
+
+static void thread_per_task(void *pool, void (*task)(void *, size_t), void *arg, size_t count) {
+    job *jobs = must_allocate(count, sizeof *jobs);
+    for (size_t i = 0; i < count; i++) {
+        jobs[i] = (job){.task = task, .arg = arg, .index = i};
+        if (pthread_create(&jobs[i].thread, NULL, run_job, &jobs[i])) abort();
+    }
+    for (size_t i = 0; i < count; i++) pthread_join(jobs[i].thread, NULL);
+    free(jobs);
+    fixture *f = pool;
+    if (f && count > f->most_tasks) f->most_tasks = count;
+}
+
+static pthread_barrier_t start;
+static report reports[CALLERS];
+
+static void call_library(void *unused, size_t index) {
+    (void)unused;
+    static const trial shapes[] = {{.shape = {BNORM_F32, 5, 67, 1}, .repeats = 1500},
+                                   {.shape = {BNORM_F32, 2, 4099, 1}, .repeats = 50},
+                                   {.shape = {BNORM_BF16, 1, 9, 1001}, .repeats = 70},
+                                   {.shape = {BNORM_F64, 2, 150, 9}, .repeats = 150}};
+    trial t = shapes[index % COUNT(shapes)];
+    t.seed = index;
+    t.method = (method)(index % METHOD_COUNT);
+    t.difficulty = index % 2 ? ORDINARY : NONFINITE;
+    t.activation = (bnorm_activation)index;
+    t.workspace = index % 3;
+    t.threads = WORKERS;
+    t.parallel_for = thread_per_task;
+    fixture f;
+    fixture_open(&f, &t);
+    pthread_barrier_wait(&start);
+    if (fixture_passes(&f, BNORM_ISA_BEST, &reports[index]) && f.most_tasks < 2)
+        fail(&reports[index], &f, "the work was not split");
+    fixture_close(&f);
+}
+
+int main(void) {
+    pthread_barrier_init(&start, NULL, CALLERS);
+    thread_per_task(NULL, call_library, NULL, CALLERS);
+    int status = EXIT_SUCCESS;
+    for (size_t i = 0; i < CALLERS; i++) {
+        if (reports[i].failure[0]) puts(reports[i].failure), status = EXIT_FAILURE;
+    }
+    return status;
+}
