@@ -1,0 +1,152 @@
+/* The primitives of AVX2 with FMA and F16C. docs/architecture.md says what each must do. */
+#ifndef BNORM_SIMD_H
+#define BNORM_SIMD_H
+
+#include "table.h"
+#include <immintrin.h>
+
+#define THIS_TABLE TABLE_OF(avx2)
+
+#if defined(BNORM_TABLE_F64)
+typedef __m256d vec;
+#define OP(name) _mm256_##name##_pd
+#define SLEEF(name, ulps) Sleef_##name##d4_##ulps##avx2
+#else
+typedef __m256 vec;
+#define OP(name) _mm256_##name##_ps
+#define SLEEF(name, ulps) Sleef_##name##f8_##ulps##avx2
+#endif
+typedef vec mask;
+enum { LANES = sizeof(vec) / sizeof(real), HAS_STREAMING = 1 };
+
+ALWAYS_INLINE vec splat(real value) { return OP(set1)(value); }
+ALWAYS_INLINE vec load_reals(const real *from) { return OP(loadu)(from); }
+ALWAYS_INLINE void store_reals(real *to, vec v) { OP(storeu)(to, v); }
+ALWAYS_INLINE vec add(vec a, vec b) { return OP(add)(a, b); }
+ALWAYS_INLINE vec subtract(vec a, vec b) { return OP(sub)(a, b); }
+ALWAYS_INLINE vec multiply(vec a, vec b) { return OP(mul)(a, b); }
+ALWAYS_INLINE vec divide(vec a, vec b) { return OP(div)(a, b); }
+ALWAYS_INLINE vec multiply_add(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
+ALWAYS_INLINE vec magnitude(vec v) { return OP(andnot)(splat(-0.0F), v); }
+/* With a NaN these instructions give their second operand. */
+ALWAYS_INLINE vec at_least(vec v, vec low) { return OP(max)(low, v); }
+ALWAYS_INLINE vec at_most(vec v, vec high) { return OP(min)(high, v); }
+ALWAYS_INLINE mask less(vec a, vec b) { return OP(cmp)(a, b, _CMP_LT_OQ); }
+ALWAYS_INLINE mask less_equal(vec a, vec b) { return OP(cmp)(a, b, _CMP_LE_OQ); }
+ALWAYS_INLINE vec choose(mask where, vec yes, vec no) { return OP(blendv)(no, yes, where); }
+ALWAYS_INLINE vec zero_where(mask where, vec v) { return OP(andnot)(where, v); }
+ALWAYS_INLINE void finish_streaming(void) { _mm_sfence(); }
+
+ALWAYS_INLINE vec keep_first(vec v, size_t count) {
+    static const real lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    return OP(and)(less(load_reals(lane_numbers), splat((real)(int)count)), v);
+}
+
+ALWAYS_INLINE real sum_lanes(vec v) {
+#if defined(BNORM_TABLE_F64)
+    const __m128d two = _mm_add_pd(_mm256_castpd256_pd128(v), _mm256_extractf128_pd(v, 1));
+    return _mm_cvtsd_f64(_mm_add_sd(two, _mm_unpackhi_pd(two, two)));
+#else
+    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+#endif
+}
+
+/* Up to 16 bytes move in pieces: masked moves are slow on AMD, and there are none for 16 bits. */
+ALWAYS_INLINE __m128i load_bytes(const char *from, size_t bytes) {
+    if (bytes == 16) return _mm_loadu_si128((const __m128i *)from);
+    __m128i v = _mm_setzero_si128();
+    if (bytes & 2) v = _mm_cvtsi32_si128(*(const uint16_t *)(from + (bytes & 12)));
+    if (bytes & 4) v = _mm_unpacklo_epi32(_mm_loadu_si32(from + (bytes & 8)), v);
+    if (bytes & 8) v = _mm_unpacklo_epi64(_mm_loadu_si64(from), v);
+    return v;
+}
+
+ALWAYS_INLINE void store_bytes(char *to, __m128i v, size_t bytes) {
+    if (bytes == 16) {
+        _mm_storeu_si128((__m128i *)to, v);
+        return;
+    }
+    if (bytes & 8) {
+        _mm_storeu_si64(to, v);
+        v = _mm_srli_si128(v, 8);
+    }
+    if (bytes & 4) {
+        _mm_storeu_si32(to + (bytes & 8), v);
+        v = _mm_srli_si128(v, 4);
+    }
+    if (bytes & 2) *(uint16_t *)(to + (bytes & 12)) = (uint16_t)_mm_cvtsi128_si32(v);
+}
+
+#if defined(BNORM_TABLE_F16) || defined(BNORM_TABLE_BF16)
+
+#if defined(BNORM_TABLE_F16)
+ALWAYS_INLINE vec widen(__m128i bits) { return _mm256_cvtph_ps(bits); }
+ALWAYS_INLINE __m128i narrow(vec v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+#else
+ALWAYS_INLINE vec widen(__m128i bits) {
+    const __m256i to_high_halves =
+        _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1, 0x0b0a,
+                          -1, 0x0d0c, -1, 0x0f0e);
+    return _mm256_castsi256_ps(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), to_high_halves));
+}
+
+ALWAYS_INLINE __m128i narrow(vec v) {
+    const __m256i bits = _mm256_castps_si256(v);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    const __m256i rounded =
+        _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+    const __m256i high_halves =
+        _mm256_shuffle_epi8(rounded, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    return _mm256_castsi256_si128(_mm256_permute4x64_epi64(high_halves, 0x08));
+}
+#endif
+
+ALWAYS_INLINE vec load_elements(const element *from, size_t count) {
+    return widen(load_bytes((const char *)from, count * sizeof *from));
+}
+
+ALWAYS_INLINE void store_elements(element *to, vec v, size_t count) {
+    store_bytes((char *)to, narrow(v), count * sizeof *to);
+}
+
+ALWAYS_INLINE void stream_elements(element *to, vec v) {
+    _mm_stream_si128((__m128i *)to, narrow(v));
+}
+
+#else
+
+#if defined(BNORM_TABLE_F64)
+#define AS_INTEGERS _mm256_castpd_si256
+#else
+#define AS_INTEGERS _mm256_castps_si256
+#endif
+
+ALWAYS_INLINE vec load_elements(const element *from, size_t count) {
+    if (count == LANES) return load_reals(from);
+    const size_t bytes = count * sizeof *from;
+    const __m128i rest = load_bytes((const char *)from + (bytes & 16), bytes & 15);
+    if (!(bytes & 16)) return OP(castsi256)(_mm256_zextsi128_si256(rest));
+    return OP(castsi256)(_mm256_set_m128i(rest, load_bytes((const char *)from, 16)));
+}
+
+ALWAYS_INLINE void store_elements(element *to, vec v, size_t count) {
+    if (count == LANES) {
+        store_reals(to, v);
+        return;
+    }
+    const size_t bytes = count * sizeof *to;
+    __m128i rest = _mm256_castsi256_si128(AS_INTEGERS(v));
+    if (bytes & 16) {
+        store_bytes((char *)to, rest, 16);
+        rest = _mm256_extracti128_si256(AS_INTEGERS(v), 1);
+    }
+    store_bytes((char *)to + (bytes & 16), rest, bytes & 15);
+}
+
+ALWAYS_INLINE void stream_elements(element *to, vec v) { OP(stream)(to, v); }
+
+#endif
+#endif

@@ -1,0 +1,96 @@
+/* The primitives of NEON. docs/architecture.md says what each must do. */
+#ifndef BNORM_SIMD_H
+#define BNORM_SIMD_H
+
+#include "table.h"
+#include <arm_neon.h>
+#include <string.h>
+
+#define THIS_TABLE TABLE_OF(neon)
+
+#if defined(BNORM_TABLE_F64)
+typedef float64x2_t vec;
+typedef uint64x2_t mask;
+#define OP(name) v##name##_f64
+#define SLEEF(name, ulps) Sleef_##name##d2_##ulps##advsimd
+#else
+typedef float32x4_t vec;
+typedef uint32x4_t mask;
+#define OP(name) v##name##_f32
+#define SLEEF(name, ulps) Sleef_##name##f4_##ulps##advsimd
+#endif
+/* ARM cores notice a stream of stores by themselves. */
+enum { LANES = sizeof(vec) / sizeof(real), HAS_STREAMING = 0 };
+
+ALWAYS_INLINE vec splat(real value) { return OP(dupq_n)(value); }
+ALWAYS_INLINE vec load_reals(const real *from) { return OP(ld1q)(from); }
+ALWAYS_INLINE void store_reals(real *to, vec v) { OP(st1q)(to, v); }
+ALWAYS_INLINE vec add(vec a, vec b) { return OP(addq)(a, b); }
+ALWAYS_INLINE vec subtract(vec a, vec b) { return OP(subq)(a, b); }
+ALWAYS_INLINE vec multiply(vec a, vec b) { return OP(mulq)(a, b); }
+ALWAYS_INLINE vec divide(vec a, vec b) { return OP(divq)(a, b); }
+ALWAYS_INLINE vec multiply_add(vec a, vec b, vec c) { return OP(fmaq)(c, a, b); }
+ALWAYS_INLINE vec magnitude(vec v) { return OP(absq)(v); }
+ALWAYS_INLINE vec at_least(vec v, vec low) { return OP(maxq)(v, low); }
+ALWAYS_INLINE vec at_most(vec v, vec high) { return OP(minq)(v, high); }
+ALWAYS_INLINE mask less(vec a, vec b) { return OP(cltq)(a, b); }
+ALWAYS_INLINE mask less_equal(vec a, vec b) { return OP(cleq)(a, b); }
+ALWAYS_INLINE vec choose(mask where, vec yes, vec no) { return OP(bslq)(where, yes, no); }
+ALWAYS_INLINE vec zero_where(mask where, vec v) { return choose(where, splat(0), v); }
+ALWAYS_INLINE real sum_lanes(vec v) { return OP(addvq)(v); }
+ALWAYS_INLINE void finish_streaming(void) {}
+
+ALWAYS_INLINE vec keep_first(vec v, size_t count) {
+    static const real lane_numbers[] = {0, 1, 2, 3};
+    return zero_where(less_equal(splat((real)(int)count), load_reals(lane_numbers)), v);
+}
+
+#if defined(BNORM_TABLE_F16) || defined(BNORM_TABLE_BF16)
+typedef uint16x4_t packed;
+#define PACKED_OP(name) v##name##_u16
+#define PACKED_LANE(name) v##name##_lane_u16
+#define PACKED_ZERO vdup_n_u16(0)
+#else
+typedef vec packed;
+#define PACKED_OP(name) OP(name##q)
+#define PACKED_LANE(name) OP(name##q_lane)
+#define PACKED_ZERO splat(0)
+#endif
+
+#if defined(BNORM_TABLE_F16)
+ALWAYS_INLINE vec widen(packed bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
+ALWAYS_INLINE packed narrow(vec v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+#elif defined(BNORM_TABLE_BF16)
+ALWAYS_INLINE vec widen(packed bits) { return vreinterpretq_f32_u32(vshll_n_u16(bits, 16)); }
+ALWAYS_INLINE packed narrow(vec v) {
+    const uint32x4_t bits = vreinterpretq_u32_f32(v);
+    const uint32x4_t odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
+    return vaddhn_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7fff)));
+}
+#else
+ALWAYS_INLINE vec widen(packed v) { return v; }
+ALWAYS_INLINE packed narrow(vec v) { return v; }
+#endif
+
+ALWAYS_INLINE vec load_elements(const element *from, size_t count) {
+    if (count == LANES) return widen(PACKED_OP(ld1)(from));
+    packed v = PACKED_LANE(ld1)(from, PACKED_ZERO, 0);
+    if (count > 1) v = PACKED_LANE(ld1)(from + 1, v, 1);
+    if (count > 2) v = PACKED_LANE(ld1)(from + 2, v, 2 % LANES);
+    return widen(v);
+}
+
+ALWAYS_INLINE void store_elements(element *to, vec v, size_t count) {
+    const packed bits = narrow(v);
+    if (count == LANES) {
+        PACKED_OP(st1)(to, bits);
+        return;
+    }
+    PACKED_LANE(st1)(to, bits, 0);
+    if (count > 1) PACKED_LANE(st1)(to + 1, bits, 1);
+    if (count > 2) PACKED_LANE(st1)(to + 2, bits, 2 % LANES);
+}
+
+ALWAYS_INLINE void stream_elements(element *to, vec v) { store_elements(to, v, LANES); }
+
+#endif

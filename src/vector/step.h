@@ -1,0 +1,139 @@
+/* What the kernels do to a few vectors of one row. The loops in map.h and reduce.h are compiled
+ * with constant `features` for the common cases, and once with variable ones for all the rest. */
+#ifndef BNORM_VECTOR_STEP_H
+#define BNORM_VECTOR_STEP_H
+
+#include "activation.h"
+#include "factors.h"
+
+enum { UNROLL = 4, CHUNK_ELEMENTS = UNROLL * LANES };
+
+enum {
+    BACKWARD = 1 << 0,
+    WITH_RESIDUAL = 1 << 1,
+    WITH_RELU = 1 << 2,
+    WITH_CLAMP = 1 << 3,
+    WITH_THRESHOLD = 1 << 4,
+    WITH_CALL = 1 << 5, /* an activation that is not inlined */
+    WITH_SLOPE = 1 << 6,
+    TO_OUTPUT = 1 << 7,
+    TO_DRESIDUAL = 1 << 8,
+    ACTIVATED = WITH_RELU | WITH_CLAMP | WITH_THRESHOLD | WITH_CALL
+};
+
+/* A position in each of the job's tensors. An absent one follows another, and is never touched. */
+typedef struct cursor {
+    element *at[BNORM_ROLES];
+} cursor;
+
+typedef struct strides {
+    size_t of[BNORM_ROLES];
+} strides;
+
+ALWAYS_INLINE cursor advance(cursor from, const strides *by, size_t times) {
+    UNROLLED for (int role = 0; role < BNORM_ROLES; role++) from.at[role] += by->of[role] * times;
+    return from;
+}
+
+/* A tile as the loops see it: rows of columns that each have their own factors, or rows of planes
+ * that each have one channel's. */
+typedef struct grid {
+    cursor start;
+    strides row, plane;
+    size_t rows, planes, width; /* no planes: by columns */
+    factor_arrays factors;
+    unsigned features;
+    real low, high; /* of the clamp */
+    const bnorm_job *job;
+} grid;
+
+typedef struct factors {
+    vec centre, scale, shift, invstd, slope, offset, threshold;
+} factors;
+
+ALWAYS_INLINE vec factor_at(factor_arrays arrays, int which, size_t index, bool for_plane) {
+    const real *value = factor(arrays, which) + index;
+    return for_plane ? splat(*value) : load_reals(value);
+}
+
+/* Those of one plane, or of a vector of columns. The compiler drops the ones that go unused. */
+ALWAYS_INLINE factors factors_at(unsigned features, factor_arrays arrays, size_t index,
+                                 bool for_plane) {
+    factors f;
+    f.centre = factor_at(arrays, CENTRE, index, for_plane);
+    f.scale = factor_at(arrays, SCALE, index, for_plane);
+    f.shift = factor_at(arrays, SHIFT, index, for_plane);
+    f.invstd = factor_at(arrays, features & BACKWARD ? INVSTD : CENTRE, index, for_plane);
+    f.slope = factor_at(arrays, features & BACKWARD ? SLOPE : CENTRE, index, for_plane);
+    f.offset = factor_at(arrays, features & BACKWARD ? OFFSET : CENTRE, index, for_plane);
+    f.threshold =
+        factor_at(arrays, features & WITH_THRESHOLD ? THRESHOLD : CENTRE, index, for_plane);
+    return f;
+}
+
+/* What stays the same through a loop, held apart from the grid so that stores cannot alias it. */
+typedef struct settings {
+    unsigned features;
+    vec low, high;
+    const bnorm_layer *layer;
+} settings;
+
+ALWAYS_INLINE settings settings_of(const grid *tile, unsigned features) {
+    return (settings){features, splat(tile->low), splat(tile->high), tile->job->layer};
+}
+
+/* The elements of one step: `vectors` vectors from `column` on, with `count` lanes in each. */
+typedef struct span {
+    size_t column, vectors, count;
+} span;
+
+#define EACH_VECTOR(v, where) UNROLLED for (size_t v = 0; v < (where).vectors; v++)
+
+ALWAYS_INLINE vec load_at(cursor row, bnorm_role role, span where, size_t v) {
+    return load_elements(row.at[role] + where.column + v * LANES, where.count);
+}
+
+ALWAYS_INLINE void deviations(cursor row, span where, const factors *f, vec *d) {
+    EACH_VECTOR(v, where) d[v] = subtract(load_at(row, BNORM_X, where, v), f[v].centre);
+}
+
+/* Backward repeats exactly this arithmetic, so it lands on the same side of a kink. */
+ALWAYS_INLINE void before_activation(settings with, cursor row, span where, const factors *f,
+                                     const vec *d, vec *z) {
+    EACH_VECTOR(v, where) z[v] = multiply_add(d[v], f[v].scale, f[v].shift);
+    if (with.features & WITH_RESIDUAL)
+        EACH_VECTOR(v, where) z[v] = add(z[v], load_at(row, BNORM_RESIDUAL, where, v));
+}
+
+ALWAYS_INLINE void outputs(settings with, cursor row, span where, const factors *f, vec *y) {
+    vec d[UNROLL];
+    deviations(row, where, f, d);
+    before_activation(with, row, where, f, d, y);
+    if (with.features & WITH_CALL)
+        activate(with.layer, y, where.vectors);
+    else if (with.features & WITH_THRESHOLD)
+        EACH_VECTOR(v, where) y[v] = at_least(y[v], f[v].threshold);
+    else if (with.features & WITH_CLAMP)
+        EACH_VECTOR(v, where) y[v] = clamp(y[v], with.low, with.high);
+    else if (with.features & WITH_RELU)
+        EACH_VECTOR(v, where) y[v] = at_least(y[v], splat(0));
+}
+
+/* The gradient at the activation's input. `d` is read only if there is an activation. */
+ALWAYS_INLINE void gradients(settings with, cursor row, span where, const factors *f, const vec *d,
+                             vec *g) {
+    EACH_VECTOR(v, where) g[v] = load_at(row, BNORM_DY, where, v);
+    if (!(with.features & ACTIVATED)) return;
+    vec z[UNROLL];
+    before_activation(with, row, where, f, d, z);
+    if (with.features & WITH_CALL)
+        pass_gradient(with.layer, z, g, where.vectors);
+    else if (with.features & WITH_THRESHOLD)
+        EACH_VECTOR(v, where) g[v] = threshold_gradient(z[v], f[v].threshold, g[v]);
+    else if (with.features & WITH_CLAMP)
+        EACH_VECTOR(v, where) g[v] = clamp_gradient(z[v], with.low, with.high, g[v]);
+    else
+        EACH_VECTOR(v, where) g[v] = zero_where(less_equal(z[v], splat(0)), g[v]);
+}
+
+#endif
