@@ -1,11 +1,14 @@
 project('bnorm', 'c',
-  version: '0.1.0',
+  version: files('packaging/version.txt'),
   license: 'MIT',
   meson_version: '>=0.61',
   default_options: ['c_std=c11', 'cpp_std=c++20', 'buildtype=release', 'warning_level=2',
                     'default_library=both'])
 
 subdir('src')
+if not meson.is_subproject()
+  subdir('packaging')
+endif
 subdir('selftest')
 
 if get_option('tests')

@@ -116,6 +116,12 @@ need_peers() {
 # ruff and mypy, in $LINTERS/bin.
 need_linters() { python_env "$LINTERS" ruff==0.17.8 mypy==2.5.0; }
 
+# under_limit WHAT BYTES KIB
+under_limit() {
+    say "$1: $(($2 / 1024)) KiB, of at most $3"
+    (($2 < $3 * 1024)) || die "too large"
+}
+
 # configure FOLDER OPTION...: `meson setup`, from scratch when the options change.
 configure() {
     local folder=$1
@@ -124,4 +130,11 @@ configure() {
     [[ ! -d $folder/meson-private ]] || rm -rf "$folder"
     silently meson setup "$folder" "$@"
     echo "$*" >"$folder/.options"
+}
+
+# The library with its tests, in build-test, which several checks share.
+build_native() {
+    need_toolchain libsleef-dev=sleef libcriterion-dev=criterion libonnx-testdata=cc
+    configure build-test -Dtests=true
+    ninja -C build-test
 }

@@ -1,46 +1,75 @@
 cc = meson.get_compiler('c')
+cpu = host_machine.cpu_family()
 dtypes = get_option('dtypes')
-includes = include_directories('.', '../include')
+assert(dtypes.length() > 0, 'dtypes needs at least one type')
 
-sleef = dependency('sleef', required: get_option('sleef'))
-dependencies = [cc.find_library('m', required: false), sleef]
+sources = files('backward.c', 'buffers.c', 'cpu.c', 'dispatch.c', 'fold.c', 'forward.c', 'phases.c',
+  'plan.c', 'prepared.c', 'run.c', 'status.c', 'validate.c')
+headers = files('../include/bnorm.h')
+public = include_directories('../include')
+includes = [include_directories('.'), public]
 
-isa_flags = {}
-if host_machine.cpu_family() == 'x86_64'
-  isa_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c']}
-  isa_flags += {'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma', '-mf16c',
-                           '-mprefer-vector-width=512']}
-elif host_machine.cpu_family() == 'aarch64'
-  isa_flags += {'neon': []}
+settings = import('keyval').load(files('../packaging/flags.mk')[0])
+if cc.get_id() == 'msvc'
+  settings += {'BNORM_FLAGS': '/fp:precise /experimental:c11atomics',
+               'BNORM_FLAGS_x86_64_avx2': '/arch:AVX2', 'BNORM_FLAGS_x86_64_avx512': '/arch:AVX512'}
 endif
+isas = cc.get_define('__SOFTFP__') == '' ? settings.get('BNORM_ISAS_' + cpu, '').split() : []
 
-flags = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math', '-DBNORM_BUILDING_SHARED',
-         '-DBNORM_VERSION="@0@"'.format(meson.project_version())]
-foreach name : dtypes + isa_flags.keys() + (sleef.found() ? ['sleef'] : [])
+# pkg-config also finds a SLEEF that a static link, or another C library, cannot use.
+libm = cc.find_library('m', required: false)
+sleef = dependency('sleef', required: get_option('sleef').disable_auto_if(isas == [] or cpu == 'arm'))
+with_sleef = sleef.found() and cc.has_function('Sleef_exp_u10', prefix: '#include <sleef.h>',
+                                               dependencies: sleef)
+assert(with_sleef or not get_option('sleef').enabled(), 'SLEEF was found, but does not link')
+dependencies = with_sleef ? [sleef, libm] : [libm]
+
+flags = settings['BNORM_FLAGS'].split() + ['-DBNORM_VERSION="@0@"'.format(meson.project_version())]
+if host_machine.system() == 'windows' and cc.get_id() == 'gcc'
+  flags += settings['BNORM_FLAGS_mingw_gcc']
+endif
+foreach name : dtypes + isas + (with_sleef ? ['sleef'] : [])
   flags += '-DBNORM_WITH_' + name.to_upper()
 endforeach
 
+# A parent project's language and optimization levels do not apply.
+common = {'dependencies': dependencies, 'gnu_symbol_visibility': 'hidden',
+          'override_options': ['c_std=c11', 'optimization=3']}
+
 tables = []
-foreach isa, extra : isa_flags + {'scalar': []}
+foreach isa : isas + ['scalar']
+  key = '@0@_@1@'.format(cpu, isa)
   foreach dtype : dtypes
+    if dtype in settings.get('BNORM_LACKS_' + key, '').split()
+      continue
+    endif
     tables += static_library('@0@_@1@'.format(isa, dtype),
       isa == 'scalar' ? 'scalar/kernels.c' : 'vector/kernels.c',
-      c_args: flags + extra + ['-DBNORM_TABLE_' + dtype.to_upper()],
+      c_args: [flags, settings.get('BNORM_FLAGS_' + key, '').split(),
+               '-DBNORM_TABLE_' + dtype.to_upper()],
       include_directories: [includes, include_directories(isa)],
-      dependencies: dependencies, gnu_symbol_visibility: 'hidden', pic: true,
-      override_options: ['optimization=3']).extract_all_objects(recursive: false)
+      pic: true, kwargs: common).extract_all_objects(recursive: false)
   endforeach
 endforeach
 
-bnorm = both_libraries('bnorm',
-  'backward.c', 'buffers.c', 'cpu.c', 'dispatch.c', 'fold.c', 'forward.c', 'phases.c', 'plan.c',
-  'prepared.c', 'run.c', 'status.c', 'validate.c',
-  objects: tables, c_args: flags, include_directories: includes, dependencies: dependencies,
-  gnu_symbol_visibility: 'hidden', soversion: '0.1', install: true)
-install_headers('../include/bnorm.h')
-import('pkgconfig').generate(bnorm, description: 'Batch normalization for CPUs')
+# The two libraries share the tables. Only the shared one's driver marks symbols for export.
+common += {'objects': tables, 'include_directories': includes}
+kind = get_option('default_library')
+soversion = meson.project_version().split('.')[0] + '.' + meson.project_version().split('.')[1]
 
-public = include_directories('../include')
-bnorm_dep = declare_dependency(link_with: bnorm.get_shared_lib(), include_directories: public)
-bnorm_static_dep = declare_dependency(link_with: bnorm.get_static_lib(),
-  include_directories: public, dependencies: dependencies)
+bnorm_static = static_library('bnorm', sources, c_args: flags, pic: true,
+  build_by_default: kind != 'shared', install: kind != 'shared', kwargs: common)
+bnorm_static_dep = declare_dependency(link_with: bnorm_static, include_directories: public,
+  dependencies: dependencies)
+if kind == 'static'
+  bnorm = bnorm_static
+  bnorm_dep = bnorm_static_dep
+else
+  bnorm = shared_library('bnorm', sources, c_args: [flags, '-DBNORM_BUILDING_SHARED'],
+    version: meson.project_version(), soversion: soversion, install: true, kwargs: common)
+  bnorm_dep = declare_dependency(link_with: bnorm, include_directories: public)
+endif
+meson.override_dependency('bnorm', bnorm_dep)
+
+summary({'ISAs': isas + ['scalar'], 'dtypes': dtypes, 'SLEEF': with_sleef},
+  bool_yn: true, list_sep: ' ')

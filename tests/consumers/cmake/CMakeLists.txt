@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.16)
+project(consumer C)
+
+if(VENDORED)
+  add_subdirectory(../third_party/bnorm/packaging bnorm)
+else()
+  find_package(bnorm ${WANTED} REQUIRED)
+  add_executable(example-static ../example.c)
+  target_link_libraries(example-static PRIVATE bnorm::static)
+endif()
+add_executable(example ../example.c)
+target_link_libraries(example PRIVATE bnorm::bnorm)
