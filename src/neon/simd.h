@@ -1,10 +1,10 @@
-/* The primitives of NEON. docs/architecture.md says what each must do. */
+/* The primitives of NEON, for ARMv8.0 and for ARMv7 with VFPv4, which has no f64 table.
+ * docs/architecture.md says what each must do. */
 #ifndef BNORM_SIMD_H
 #define BNORM_SIMD_H
 
 #include "table.h"
 #include <arm_neon.h>
-#include <string.h>
 
 #define THIS_TABLE TABLE_OF(neon)
 
@@ -17,7 +17,9 @@ typedef uint64x2_t mask;
 typedef float32x4_t vec;
 typedef uint32x4_t mask;
 #define OP(name) v##name##_f32
+#ifndef __arm__
 #define SLEEF(name, ulps) Sleef_##name##f4_##ulps##advsimd
+#endif
 #endif
 /* ARM cores notice a stream of stores by themselves. */
 enum { LANES = sizeof(vec) / sizeof(real), HAS_STREAMING = 0 };
@@ -28,7 +30,6 @@ ALWAYS_INLINE void store_reals(real *to, vec v) { OP(st1q)(to, v); }
 ALWAYS_INLINE vec add(vec a, vec b) { return OP(addq)(a, b); }
 ALWAYS_INLINE vec subtract(vec a, vec b) { return OP(subq)(a, b); }
 ALWAYS_INLINE vec multiply(vec a, vec b) { return OP(mulq)(a, b); }
-ALWAYS_INLINE vec divide(vec a, vec b) { return OP(divq)(a, b); }
 ALWAYS_INLINE vec multiply_add(vec a, vec b, vec c) { return OP(fmaq)(c, a, b); }
 ALWAYS_INLINE vec magnitude(vec v) { return OP(absq)(v); }
 ALWAYS_INLINE vec at_least(vec v, vec low) { return OP(maxq)(v, low); }
@@ -37,8 +38,20 @@ ALWAYS_INLINE mask less(vec a, vec b) { return OP(cltq)(a, b); }
 ALWAYS_INLINE mask less_equal(vec a, vec b) { return OP(cleq)(a, b); }
 ALWAYS_INLINE vec choose(mask where, vec yes, vec no) { return OP(bslq)(where, yes, no); }
 ALWAYS_INLINE vec zero_where(mask where, vec v) { return choose(where, splat(0), v); }
-ALWAYS_INLINE real sum_lanes(vec v) { return OP(addvq)(v); }
 ALWAYS_INLINE void finish_streaming(void) {}
+
+#ifdef __arm__
+/* Lane by lane, in the VFP unit. */
+ALWAYS_INLINE vec divide(vec a, vec b) { return a / b; }
+
+ALWAYS_INLINE real sum_lanes(vec v) {
+    const float32x2_t pairs = vpadd_f32(vget_low_f32(v), vget_high_f32(v));
+    return vget_lane_f32(vpadd_f32(pairs, pairs), 0);
+}
+#else
+ALWAYS_INLINE vec divide(vec a, vec b) { return OP(divq)(a, b); }
+ALWAYS_INLINE real sum_lanes(vec v) { return OP(addvq)(v); }
+#endif
 
 ALWAYS_INLINE vec keep_first(vec v, size_t count) {
     static const real lane_numbers[] = {0, 1, 2, 3};
@@ -57,15 +70,28 @@ typedef vec packed;
 #define PACKED_ZERO splat(0)
 #endif
 
-#if defined(BNORM_TABLE_F16)
+#if defined(BNORM_TABLE_F16) && defined(__arm__)
+/* GCC has intrinsics for these only under a flag that Clang rejects. */
+ALWAYS_INLINE vec widen(packed bits) {
+    vec v;
+    __asm__("vcvt.f32.f16 %q0, %P1" : "=w"(v) : "w"(bits));
+    return v;
+}
+
+ALWAYS_INLINE packed narrow(vec v) {
+    packed bits;
+    __asm__("vcvt.f16.f32 %P0, %q1" : "=w"(bits) : "w"(v));
+    return bits;
+}
+#elif defined(BNORM_TABLE_F16)
 ALWAYS_INLINE vec widen(packed bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
 ALWAYS_INLINE packed narrow(vec v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 #elif defined(BNORM_TABLE_BF16)
 ALWAYS_INLINE vec widen(packed bits) { return vreinterpretq_f32_u32(vshll_n_u16(bits, 16)); }
 ALWAYS_INLINE packed narrow(vec v) {
     const uint32x4_t bits = vreinterpretq_u32_f32(v);
-    const uint32x4_t odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
-    return vaddhn_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7fff)));
+    const uint32x4_t minus_odd = vtstq_u32(bits, vdupq_n_u32(0x10000));
+    return vaddhn_u32(bits, vsubq_u32(vdupq_n_u32(0x7fff), minus_odd));
 }
 #else
 ALWAYS_INLINE vec widen(packed v) { return v; }
