@@ -18,3 +18,7 @@ endif
 if get_option('benchmarks')
   subdir('bench')
 endif
+
+if get_option('python')
+  subdir('python')
+endif

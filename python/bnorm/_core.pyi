@@ -1,0 +1,74 @@
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, overload
+
+from bnorm._settings import Settings
+
+# A NumPy array or a tensor, the same kind throughout a call. None leaves out an optional one.
+# Outputs must be newly allocated and dense.
+_Array: TypeAlias = Any
+
+version: str
+
+class Error(ValueError, RuntimeError): ...
+class OpaqueTensorError(Error): ...
+class NonFiniteWarning(RuntimeWarning): ...
+
+def best_isa() -> str: ...
+def attach_numpy(empty: Callable[..., Any], assign: Callable[..., Any], /) -> None: ...
+def attach_torch(*parts: object) -> None: ...
+
+# One bnorm_moments record for each channel of axis 1.
+def moments(x: _Array, /) -> bytearray: ...
+
+# With `save`, returns two rows of doubles for backward: mean and invstd in training, the running
+# mean and variance in eval. With `parts`, the moments() of every part of the batch end to end, it
+# trains on the whole batch's statistics and leaves those in the first part's place.
+@overload
+def forward(
+    settings: Settings,
+    x: _Array,
+    weight: _Array,
+    bias: _Array,
+    residual: _Array,
+    running_mean: _Array,
+    running_var: _Array,
+    counter: _Array,
+    y: _Array,
+    save: Literal[True],
+    parts: bytearray | None,
+    /,
+) -> bytearray: ...
+@overload
+def forward(
+    settings: Settings,
+    x: _Array,
+    weight: _Array,
+    bias: _Array,
+    residual: _Array,
+    running_mean: _Array,
+    running_var: _Array,
+    counter: _Array,
+    y: _Array,
+    save: Literal[False],
+    parts: bytearray | None,
+    /,
+) -> None: ...
+
+# With `sums` alone, writes this part's bnorm_sums, dweight and dbias. With the whole batch's `sums`
+# and its `total` of values per channel, writes dx and dresidual.
+def backward(
+    settings: Settings,
+    x: _Array,
+    weight: _Array,
+    bias: _Array,
+    residual: _Array,
+    saved: object,
+    dy: _Array,
+    dx: _Array,
+    dweight: _Array,
+    dbias: _Array,
+    dresidual: _Array,
+    sums: object,
+    total: int | None,
+    /,
+) -> None: ...

@@ -1,0 +1,151 @@
+"""Batch normalization of NumPy arrays: y = activation(weight * x̂ + bias + residual).
+
+x is float16, float32 or float64, of any rank and strides, with its channels along `axis`. The
+per-channel arrays have x's dtype, or float32 beside float16. A missing weight is 1, and a missing
+bias 0.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bnorm import _core
+from bnorm._settings import Activation, ActivationName, Settings, pack
+
+Array: TypeAlias = NDArray[np.floating[Any]]
+
+
+class Trained(NamedTuple):
+    """The output, and the batch's statistics that `backward_train` needs."""
+
+    y: Array
+    mean: NDArray[np.float64]
+    invstd: NDArray[np.float64]
+
+
+class Gradients(NamedTuple):
+    """`dresidual` is None if there was no residual."""
+
+    dx: Array
+    dweight: Array
+    dbias: Array
+    dresidual: Array | None
+
+
+def _empty(like: Array, order: tuple[int, ...]) -> Array:
+    dense = np.empty([like.shape[axis] for axis in order], like.dtype)
+    return dense.transpose(np.argsort(order))
+
+
+_core.attach_numpy(_empty, np.copyto)
+
+
+def _plain(x: Array) -> Array:
+    if isinstance(x, np.ma.MaskedArray):
+        raise _core.Error("x is a masked array, and batch normalization would ignore the mask")
+    return np.asarray(x)
+
+
+def forward_train(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    *,
+    axis: int = 1,
+    eps: float = 1e-5,
+    momentum: float = 0.1,
+    activation: Activation | ActivationName = "identity",
+    residual: Array | None = None,
+) -> Trained:
+    """Normalize with the batch's statistics, and move the running ones, if given, in place."""
+    x = _plain(x)
+    y = np.empty_like(x)
+    settings = (axis, True, eps, float(momentum), pack(activation))
+    saved = _core.forward(
+        settings, x, weight, bias, residual, running_mean, running_var, None, y, True, None
+    )
+    statistics = np.frombuffer(saved)
+    channels = len(statistics) // 2
+    return Trained(y, statistics[:channels], statistics[channels:])
+
+
+def forward_eval(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array,
+    running_var: Array,
+    *,
+    axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation | ActivationName = "identity",
+    residual: Array | None = None,
+) -> Array:
+    """Normalize with the running statistics."""
+    x = _plain(x)
+    y = np.empty_like(x)
+    settings = (axis, False, eps, 0.0, pack(activation))
+    _core.forward(
+        settings, x, weight, bias, residual, running_mean, running_var, None, y, False, None
+    )
+    return y
+
+
+def backward_train(
+    dy: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    mean: NDArray[np.float64],
+    invstd: NDArray[np.float64],
+    *,
+    axis: int = 1,
+    activation: Activation | ActivationName = "identity",
+    residual: Array | None = None,
+) -> Gradients:
+    """The gradients of `forward_train`, given its arguments and the statistics it returned."""
+    unused_eps = 1.0
+    settings = (axis, True, unused_eps, 0.0, pack(activation))
+    return _backward(settings, dy, x, weight, bias, residual, mean, invstd)
+
+
+def backward_eval(
+    dy: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array,
+    running_var: Array,
+    *,
+    axis: int = 1,
+    eps: float = 1e-5,
+    activation: Activation | ActivationName = "identity",
+    residual: Array | None = None,
+) -> Gradients:
+    """The gradients of `forward_eval`, given its arguments."""
+    settings = (axis, False, eps, 0.0, pack(activation))
+    return _backward(settings, dy, x, weight, bias, residual, running_mean, running_var)
+
+
+def _backward(
+    settings: Settings,
+    dy: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    residual: Array | None,
+    centre: Array,
+    spread: Array,
+) -> Gradients:
+    x = _plain(x)
+    if np.ndim(centre) != 1 or np.shape(centre) != np.shape(spread):
+        raise _core.Error("the two statistics must each have one value per channel")
+    saved = np.concatenate((centre, spread), dtype=np.float64)
+    dtype = weight.dtype if isinstance(weight, np.ndarray) else np.promote_types(x.dtype, "f4")
+    dx, dweight, dbias = np.empty_like(x), np.empty(len(centre), dtype), np.empty(len(centre), dtype)
+    gradients = Gradients(dx, dweight, dbias, None if residual is None else np.empty_like(dx))
+    _core.backward(settings, x, weight, bias, residual, saved, dy, *gradients, None, None)
+    return gradients

@@ -1,0 +1,98 @@
+"""The fast path: plain CPU tensors, straight to the extension."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, empty_like, is_grad_enabled
+
+from bnorm import _core
+from bnorm._settings import Settings
+from bnorm.torch import _attach, _formula  # noqa: F401
+
+# running_mean, running_var and num_batches_tracked, each None if the call must leave it out.
+State: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
+# x, weight, bias and residual; or their gradients.
+Operands: TypeAlias = tuple[Tensor | None, ...]
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def empty_output(x: Tensor) -> Tensor:
+    """Contiguous or channels-last, as torch.nn's output is: callers go on to `view` it."""
+    if x.is_contiguous():
+        return empty_like(x)
+    memory_format = _CHANNELS_LAST.get(x.dim())
+    if memory_format and x.is_contiguous(memory_format=memory_format):
+        return empty_like(x)
+    if memory_format:
+        batch, channel, *space = x.stride()
+        strides = [channel, *reversed(space), batch]
+        if channel > 0 and all(a <= b for a, b in zip(strides, strides[1:], strict=False)):
+            return empty_like(x, memory_format=memory_format)
+    return empty_like(x, memory_format=torch.contiguous_format)
+
+
+def empty_gradients(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, wanted: tuple[bool, ...] | list[bool]
+) -> Operands:
+    return (
+        empty_like(x) if wanted[0] else None,
+        empty_like(weight) if wanted[1] and weight is not None else None,
+        empty_like(bias) if wanted[2] and bias is not None else None,
+        empty_like(x) if wanted[3] else None,
+    )
+
+
+class BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        settings: Settings,
+        state: State,
+    ) -> Tensor:
+        y = empty_output(x)
+        saved = _core.forward(settings, x, weight, bias, residual, *state, y, True, None)
+        ctx.call = settings, saved, bias
+        # Only an activation's gradient depends on the last two, so without one they may change.
+        if settings[4][0]:
+            ctx.save_for_backward(x, weight, bias, residual)
+        else:
+            ctx.save_for_backward(x, weight)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Operands:
+        settings, saved, bias = ctx.call
+        operands = ctx.saved_tensors
+        if len(operands) == 2:
+            operands += (None, None)
+        wanted = ctx.needs_input_grad
+        if not is_grad_enabled():
+            gradients = empty_gradients(operands[0], operands[1], bias, wanted)
+            try:
+                _core.backward(settings, *operands, saved, dy, *gradients, None, None)
+                return (*gradients, None, None)
+            except _core.OpaqueTensorError:
+                pass
+        statistics = torch.frombuffer(saved, dtype=torch.float64)
+        return (*_formula.gradients(settings, *operands, statistics, dy, wanted), None, None)
+
+
+def normalize(
+    settings: Settings,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    state: State,
+) -> Tensor:
+    if is_grad_enabled():
+        y: Tensor = BatchNorm.apply(x, weight, bias, residual, settings, state)
+    else:
+        y = empty_output(x)
+        _core.forward(settings, x, weight, bias, residual, *state, y, False, None)
+    return y

@@ -1,0 +1,149 @@
+"""The general path: operators of PyTorch's dispatcher, for `torch.compile`, tracing, the meta device
+and tensor subclasses. They return the new state instead of changing it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bnorm import _core
+from bnorm._settings import Settings
+from bnorm.torch import _eager, _formula
+
+
+def _settings(
+    training: bool, eps: float, momentum: float | None, activation: int, numbers: list[float]
+) -> Settings:
+    return 1, training, eps, momentum, (activation, numbers[0], numbers[1], numbers[2])
+
+
+def _plain(*tensors: Tensor | None) -> list[Any]:
+    """A subclass that gets this far has left its values to the dispatcher's own kernels."""
+    return [None if t is None else Tensor.as_subclass(t, Tensor) for t in tensors]
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [t for t in tensors if t is not None]
+
+
+@torch.library.custom_op("bnorm::forward", mutates_args=(), device_types="cpu")
+def _forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    counter: Tensor | None,
+    training: bool,
+    eps: float,
+    momentum: float | None,
+    activation: int,
+    numbers: list[float],
+) -> list[Tensor]:
+    """Returns y, the statistics for backward, and in training the state that was given."""
+    x, weight, bias, residual = _plain(x, weight, bias, residual)
+    mean, var, count = (
+        t.clone() if training and t is not None else t
+        for t in _plain(running_mean, running_var, counter)
+    )
+    y = _eager.empty_output(x)
+    settings = _settings(training, eps, momentum, activation, numbers)
+    saved = _core.forward(settings, x, weight, bias, residual, mean, var, count, y, True, None)
+    state = _present(mean, var, count) if training else []
+    return [y, torch.from_numpy(np.frombuffer(saved)).clone(), *state]
+
+
+@_forward.register_fake
+def _(x: Tensor, *rest: Any) -> list[Tensor]:
+    state, training = rest[3:6], rest[6]
+    saved = x.new_empty(2 * x.shape[1], dtype=torch.float64)
+    new_state = [torch.empty_like(t) for t in _present(*state)] if training else []
+    return [_eager.empty_output(x), saved, *new_state]
+
+
+@torch.library.custom_op("bnorm::backward", mutates_args=(), device_types="cpu")
+def _backward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    saved: Tensor,
+    dy: Tensor,
+    wanted: list[bool],
+    training: bool,
+    eps: float,
+    activation: int,
+    numbers: list[float],
+) -> list[Tensor]:
+    """Returns the wanted gradients, of x, weight, bias and residual."""
+    x, weight, bias, residual, saved, dy = _plain(x, weight, bias, residual, saved, dy)
+    gradients = _eager.empty_gradients(x, weight, bias, wanted)
+    settings = _settings(training, eps, 0.0, activation, numbers)
+    statistics = saved.numpy(force=True)
+    _core.backward(settings, x, weight, bias, residual, statistics, dy, *gradients, None, None)
+    return _present(*gradients)
+
+
+@_backward.register_fake
+def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    return _present(*_eager.empty_gradients(x, weight, bias, wanted=rest[3]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, weight, bias, residual = inputs[:4]
+    ctx.settings = _settings(*inputs[7:])
+    activated = ctx.settings[4][0]
+    ctx.save_for_backward(x, weight, bias, residual if activated else None, output[1])
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _differentiate(ctx: Any, output_gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+    x, weight, bias, residual, saved = ctx.saved_tensors
+    tensors = x, weight, bias, residual, saved, output_gradients[0]
+    wanted = list(ctx.needs_input_grad[:4])
+    if torch.is_grad_enabled():
+        gradients = _formula.gradients(ctx.settings, *tensors, wanted)
+    else:
+        _, training, eps, _, (activation, *numbers) = ctx.settings
+        found = iter(_backward(*tensors, wanted, training, eps, activation, numbers))
+        gradients = tuple(next(found) if want else None for want in wanted)
+    return (*gradients, *[None] * 8)
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def check_tensors(x: Tensor, *others: Tensor | None) -> None:
+    for tensor in _present(x, *others):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"expected a Tensor, got {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise _core.Error("bnorm takes dense tensors, not sparse or nested ones")
+        if tensor.device != x.device:
+            raise _core.Error(f"tensors on two devices: x on {x.device}, another on {tensor.device}")
+    if x.device.type not in ("cpu", "meta"):
+        raise _core.Error(
+            f"bnorm runs on the CPU, but x is on the device {x.device}; "
+            "bnorm.torch.revert(model) brings back torch.nn's modules"
+        )
+
+
+def normalize(
+    settings: Settings,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    state: _eager.State,
+) -> Tensor:
+    _, training, eps, momentum, (activation, *numbers) = settings
+    y: Tensor
+    y, _, *new_state = _forward(
+        x, weight, bias, residual, *state, training, eps, momentum, activation, numbers
+    )
+    if training:
+        for old, new in zip(_present(*state), new_state, strict=True):
+            old.copy_(new)
+    return y

@@ -1,0 +1,171 @@
+/* Batch normalization for Python. bnorm/_core.pyi describes these functions. */
+#include "binding.h"
+
+typedef struct settings {
+    int axis;
+    bool training;
+    bnorm_layer layer;
+} settings;
+
+static bool parse_settings(PyObject *tuple, settings *s) {
+    bnorm_layer *layer = &s->layer;
+    *layer = bnorm_layer_default(0);
+    PyObject *momentum;
+    int training, activation;
+    if (!PyArg_ParseTuple(tuple, "ipdO(iddd)", &s->axis, &training, &layer->eps, &momentum,
+                          &activation, &layer->clamp_min, &layer->clamp_max,
+                          &layer->negative_slope))
+        return false;
+    s->training = training;
+    layer->activation = (bnorm_activation)activation;
+    if (momentum == Py_None)
+        layer->convention = BNORM_CUMULATIVE;
+    else
+        layer->momentum = PyFloat_AsDouble(momentum);
+    return !PyErr_Occurred();
+}
+
+/* Every binding here starts with settings, x, weight, bias and residual. */
+enum { SETTINGS, X, WEIGHT, BIAS, RESIDUAL, REST };
+
+static void begin(call *c, settings *s, PyObject *const *given, PyObject *output) {
+    call_begin(c, given[X], output, s->axis);
+    s->layer.channels = c->shape.channels;
+    s->layer.param_dtype = c->param_dtype;
+    s->layer.weight = call_vector(c, given[WEIGHT], "weight", READ);
+    s->layer.bias = call_vector(c, given[BIAS], "bias", READ);
+}
+
+/* ---- Forward --------------------------------------------------------------------------------- */
+
+static PyObject *moments(PyObject *Py_UNUSED(module), PyObject *x) {
+    call c;
+    call_begin(&c, x, Py_None, 1);
+    bnorm_layer layer = bnorm_layer_default(c.shape.channels);
+    layer.param_dtype = c.param_dtype;
+    bnorm_forward_args args = {.shape = c.shape};
+    args.x = call_input(&c, x, "x", &args.x_strides, false);
+    PyObject *result = NULL;
+    bnorm_moments *records = call_allocate(&c, layer.channels * sizeof *records, &result);
+    bnorm_status status = BNORM_OK;
+    if (call_ready(&c)) status = bnorm_compute_moments(&layer, &args, records, &c.context);
+    /* The warning belongs to the whole batch, and forward() gives it. */
+    return call_finish(&c, status < 0 ? status : BNORM_OK, result);
+}
+
+/* Training on one of `count` parts, whose moments it merges into the first's. */
+static bnorm_status forward_part(bnorm_layer *layer, const bnorm_forward_args *args,
+                                 bnorm_moments *parts, size_t count, const bnorm_context *context) {
+    bnorm_status status = BNORM_OK;
+    for (size_t i = 1; i < count && status >= 0; i++)
+        status = bnorm_merge_moments(parts, parts + i * layer->channels, layer->channels);
+    if (status >= 0) status = bnorm_apply_moments(layer, args, parts, context);
+    if (status < 0 || !(layer->running_mean || layer->running_var)) return status;
+    return bnorm_update_running(layer, parts);
+}
+
+/* Eval saves the running statistics themselves, which may have moved by the time of backward. */
+static void save_running(const bnorm_layer *layer, double *saved) {
+    const void *arrays[] = {layer->running_mean, layer->running_var};
+    for (size_t k = 0, n = layer->channels; k < 2; k++, saved += n) {
+        if (layer->param_dtype == BNORM_F64)
+            memcpy(saved, arrays[k], n * sizeof *saved);
+        else
+            for (size_t i = 0; i < n; i++) saved[i] = ((const float *)arrays[k])[i];
+    }
+}
+
+static void restore_running(call *c, bnorm_layer *layer, double *saved) {
+    size_t n = layer->channels;
+    layer->running_mean = saved;
+    layer->running_var = saved + n;
+    if (layer->param_dtype == BNORM_F64) return;
+    float *narrow = call_allocate(c, 2 * n * sizeof *narrow, NULL);
+    if (!narrow) return;
+    for (size_t i = 0; i < 2 * n; i++) narrow[i] = (float)saved[i];
+    layer->running_mean = narrow;
+    layer->running_var = narrow + n;
+}
+
+static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    enum { RUNNING_MEAN = REST, RUNNING_VAR, COUNTER, Y, SAVE, PARTS, COUNT };
+    settings s;
+    if (!expect_arguments(count, COUNT) || !parse_settings(given[SETTINGS], &s)) return NULL;
+    call c;
+    begin(&c, &s, given, given[Y]);
+    bnorm_layer *layer = &s.layer;
+    access_mode mode = s.training ? UPDATE : READ;
+    layer->running_mean = call_vector(&c, given[RUNNING_MEAN], "running_mean", mode);
+    layer->running_var = call_vector(&c, given[RUNNING_VAR], "running_var", mode);
+    layer->batches_tracked = call_counter(&c, given[COUNTER], "num_batches_tracked");
+
+    bnorm_forward_args args = {.shape = c.shape};
+    args.y = call_output(&c, given[Y], "y", &args.y_strides);
+    args.x = call_input(&c, given[X], "x", &args.x_strides, true);
+    args.residual = call_input(&c, given[RESIDUAL], "residual", &args.residual_strides, true);
+    size_t channels = layer->channels, part_count = 0;
+    bnorm_moments *parts =
+        call_buffer(&c, given[PARTS], "parts", channels * sizeof *parts, &part_count);
+    PyObject *result = NULL;
+    double *saved = NULL;
+    if (given[SAVE] == Py_True) saved = call_allocate(&c, 2 * channels * sizeof *saved, &result);
+    if (saved && s.training) {
+        args.mean = saved;
+        args.invstd = saved + channels;
+        if (!args.shape.outer || !args.shape.inner) memset(saved, 0, 2 * channels * sizeof *saved);
+    }
+
+    if (!call_ready(&c) || !channels) return call_finish(&c, BNORM_OK, result);
+    bnorm_status status = parts        ? forward_part(layer, &args, parts, part_count, &c.context)
+                          : s.training ? bnorm_forward_train(layer, &args, &c.context)
+                                       : bnorm_forward_eval(layer, &args, &c.context);
+    if (saved && !s.training && status >= 0) save_running(layer, saved);
+    return call_finish(&c, status, result);
+}
+
+/* ---- Backward -------------------------------------------------------------------------------- */
+
+static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    enum { SAVED = REST, DY, DX, DWEIGHT, DBIAS, DRESIDUAL, SUMS, TOTAL, COUNT };
+    settings s;
+    if (!expect_arguments(count, COUNT) || !parse_settings(given[SETTINGS], &s)) return NULL;
+    bool summing = given[TOTAL] == Py_None;
+    uint64_t total = summing ? 0 : PyLong_AsUnsignedLongLong(given[TOTAL]);
+    if (PyErr_Occurred()) return NULL;
+    call c;
+    begin(&c, &s, given, given[DX] == Py_None ? given[DRESIDUAL] : given[DX]);
+    bnorm_layer *layer = &s.layer;
+    size_t channels = layer->channels;
+
+    bnorm_backward_args args = {.shape = c.shape};
+    args.dx = call_output(&c, given[DX], "dx", &args.dx_strides);
+    args.dresidual = call_output(&c, given[DRESIDUAL], "dresidual", &args.dresidual_strides);
+    args.dweight = call_vector(&c, given[DWEIGHT], "dweight", FRESH);
+    args.dbias = call_vector(&c, given[DBIAS], "dbias", FRESH);
+    args.dy = call_input(&c, given[DY], "dy", &args.dy_strides, true);
+    args.x = call_input(&c, given[X], "x", &args.x_strides, false);
+    args.residual = call_input(&c, given[RESIDUAL], "residual", &args.residual_strides, false);
+    bnorm_sums *sums = call_buffer(&c, given[SUMS], "sums", channels * sizeof *sums, NULL);
+    double *saved =
+        call_buffer(&c, given[SAVED], "the statistics", 2 * channels * sizeof *saved, NULL);
+    if (saved && s.training) {
+        args.mean = saved;
+        args.invstd = saved + channels;
+    } else if (saved) {
+        restore_running(&c, layer, saved);
+    }
+
+    if (!call_ready(&c) || !channels) return call_finish(&c, BNORM_OK, NULL);
+    const bnorm_context *context = &c.context;
+    bnorm_status status;
+    if (sums)
+        status = summing ? bnorm_gradient_sums(layer, &args, sums, context)
+                         : bnorm_gradient_apply(layer, &args, sums, total, context);
+    else
+        status = (s.training ? bnorm_backward_train : bnorm_backward_eval)(layer, &args, context);
+    /* Forward has already warned of a non-finite batch. */
+    return call_finish(&c, status < 0 ? status : BNORM_OK, NULL);
+}
+
+PyMethodDef batch_norm_methods[] = {
+    {"moments", moments, METH_O, NULL}, FASTCALL(forward), FASTCALL(backward), {0}};

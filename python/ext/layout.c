@@ -1,0 +1,148 @@
+/* Sees arrays of any rank and strides as the library's outer x channels x inner. */
+#include "binding.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* A large output is new memory, and faulting that in 4 KiB at a time takes longer than the
+ * arithmetic. NumPy gives the same advice for its own arrays. */
+static void prefer_huge_pages(const call *c, const array *fresh) {
+#ifdef MADV_HUGEPAGE
+    size_t size = c->shape.outer * c->shape.channels * c->shape.inner * dtype_size(fresh->dtype);
+    size_t head = -(uintptr_t)fresh->data % HUGE_PAGE;
+    if (size >= 2 * HUGE_PAGE)
+        madvise(fresh->data + head, (size - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#else
+    (void)c, (void)fresh;
+#endif
+}
+
+/* Axes of length 1, whose strides mean nothing, go first. So do repeated ones. */
+static uint64_t slowness(const array *view, int axis) {
+    int64_t stride = view->strides[axis];
+    if (view->shape[axis] == 1 || stride == 0) return UINT64_MAX;
+    return stride < 0 ? -(uint64_t)stride : (uint64_t)stride;
+}
+
+static void choose_layout(call *c, const array *model) {
+    for (int axis = 0; axis < model->rank; axis++) {
+        int place = axis;
+        for (; place > 0 && slowness(model, c->order[place - 1]) < slowness(model, axis); place--)
+            c->order[place] = c->order[place - 1];
+        c->order[place] = axis;
+    }
+    int place = 0;
+    while (c->order[place] != c->axis) place++;
+    /* A lone channel may stand anywhere. After the slowest axis, it suits a slice of a batch. */
+    for (bool passed = false; model->shape[c->axis] == 1 && !passed && place + 1 < model->rank;) {
+        c->order[place] = c->order[place + 1];
+        passed = model->shape[c->order[place]] > 1;
+        c->order[++place] = c->axis;
+    }
+    c->channel_place = place;
+    c->shape = (bnorm_shape){(bnorm_dtype)c->x.dtype, 1, (size_t)model->shape[c->axis], 1};
+    for (int i = 0; i < place; i++) c->shape.outer *= (size_t)model->shape[c->order[i]];
+    for (int i = place + 1; i < model->rank; i++)
+        c->shape.inner *= (size_t)model->shape[c->order[i]];
+}
+
+/* The one stride, in elements, that walks the axes order[first .. end): 0 if they are all of length
+ * 1, and -1 if there is none. */
+static int64_t joint_stride(const call *c, const array *view, int first, int end) {
+    int64_t stride = 0, next = 0, size = (int64_t)dtype_size(view->dtype);
+    for (int place = end - 1; place >= first; place--) {
+        int axis = c->order[place];
+        if (view->shape[axis] == 1) continue;
+        if (view->strides[axis] <= 0 || (stride && view->strides[axis] != next)) return -1;
+        if (!stride) stride = view->strides[axis];
+        next = view->strides[axis] * view->shape[axis];
+    }
+    return stride % size ? -1 : stride / size;
+}
+
+static bool fits_layout(const call *c, const array *view, bnorm_strides *strides) {
+    *strides = (bnorm_strides){0};
+    if (!c->shape.outer || !c->shape.channels || !c->shape.inner) return true;
+    int place = c->channel_place;
+    int64_t outer = joint_stride(c, view, 0, place);
+    int64_t channel = joint_stride(c, view, place, place + 1);
+    int64_t inner = joint_stride(c, view, place + 1, view->rank);
+    if (outer < 0 || channel < 0 || inner < 0 || inner > 1) return false;
+    /* The library can gather single elements, but in every pass; a copy does it once. */
+    if (inner == 0 && channel > 1) return false;
+    *strides = (bnorm_strides){(size_t)outer, (size_t)channel};
+    return (uintptr_t)view->data % dtype_size(view->dtype) == 0;
+}
+
+/* Views an array that must be like x. */
+static bool view_like_x(call *c, array *view, PyObject *object, const char *name,
+                        access_mode mode) {
+    if (!call_view(c, view, object, name, mode)) return false;
+    const array *x = &c->x;
+    if (view->dtype != x->dtype)
+        call_fail(c, "%s is %s but x is %s", name, dtype_name(view->dtype), dtype_name(x->dtype));
+    if (view->rank != x->rank || memcmp(view->shape, x->shape, (size_t)x->rank * sizeof(int64_t)))
+        call_fail(c, "%s must have the shape of x", name);
+    return !c->failed;
+}
+
+void call_begin(call *c, PyObject *x, PyObject *output, int axis) {
+    memset(c, 0, offsetof(call, x));
+    c->held_count = c->updated_count = c->staged_count = 0;
+    c->x.object = c->output.object = c->counter.object = NULL;
+    c->released = NULL;
+    if (!call_view(c, &c->x, x, "x", READ)) {
+        call_fail(c, "x must be an array");
+        return;
+    }
+    if (c->x.dtype > BNORM_BF16) call_fail(c, "x must be float32, float64, float16 or bfloat16");
+    if (axis < -c->x.rank || axis >= c->x.rank)
+        call_fail(c, "x has %d dimensions, so no channel axis %d", c->x.rank, axis);
+    c->axis = axis < 0 ? axis + c->x.rank : axis;
+    c->param_dtype = c->x.dtype == BNORM_F64 ? BNORM_F64 : BNORM_F32;
+    c->output_is_free = view_like_x(c, &c->output, output, "the output", FRESH);
+    if (c->failed) return;
+    choose_layout(c, c->output_is_free ? &c->output : &c->x);
+    if (c->output_is_free) prefer_huge_pages(c, &c->output);
+}
+
+static void *address_fresh(call *c, const array *view, bnorm_strides *strides) {
+    return fits_layout(c, view, strides) ? view->data : call_fail(c, "the outputs' layouts differ");
+}
+
+void *call_output(call *c, PyObject *object, const char *name, bnorm_strides *strides) {
+    if (c->failed) return NULL;
+    if (object == c->output.object) return address_fresh(c, &c->output, strides);
+    array view;
+    if (!view_like_x(c, &view, object, name, FRESH)) return NULL;
+    prefer_huge_pages(c, &view);
+    return address_fresh(c, &view, strides);
+}
+
+/* A new array like x, in the call's layout. */
+static PyObject *allocate_like_x(call *c) {
+    PyObject *order = PyTuple_New(c->x.rank);
+    if (!call_hold(c, order)) return NULL;
+    for (int i = 0; i < c->x.rank; i++) /* small integers are preallocated */
+        PyTuple_SET_ITEM(order, i, PyLong_FromLong(c->order[i]));
+    PyObject *fresh = PyObject_CallFunctionObjArgs(c->x.owner->empty, c->x.object, order, NULL);
+    return call_hold(c, fresh) ? fresh : NULL;
+}
+
+const void *call_input(call *c, PyObject *object, const char *name, bnorm_strides *strides,
+                       bool in_place) {
+    array other;
+    const array *view = object == c->x.object ? &c->x : &other;
+    if (c->failed || (view == &other && !view_like_x(c, &other, object, name, READ))) return NULL;
+    if (fits_layout(c, view, strides)) return view->data;
+
+    in_place = in_place && c->output_is_free;
+    if (in_place) c->output_is_free = false;
+    PyObject *copy = in_place ? c->output.object : allocate_like_x(c);
+    const void *data = call_output(c, copy, name, strides);
+    if (data) call_hold(c, PyObject_CallFunctionObjArgs(view->owner->assign, copy, object, NULL));
+    return data;
+}

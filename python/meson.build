@@ -1,0 +1,19 @@
+# Built through pip, which names the interpreter. pyproject.toml installs only what has this tag.
+python = import('python').find_installation()
+tag = 'python-runtime'
+
+python.extension_module('_core',
+  files(
+    'ext/array.c',
+    'ext/batch_norm.c',
+    'ext/call.c',
+    'ext/layout.c',
+    'ext/module.c',
+    'ext/vector.c',
+  ),
+  dependencies: [bnorm_static_dep, python.dependency()],
+  gnu_symbol_visibility: 'hidden',
+  install: true, install_tag: tag, subdir: 'bnorm')
+
+install_subdir('bnorm', install_dir: python.get_install_dir(pure: false), install_tag: tag,
+  exclude_directories: ['__pycache__', 'torch/__pycache__'])
