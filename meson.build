@@ -22,3 +22,6 @@ endif
 if get_option('python')
   subdir('python')
 endif
+if get_option('examples')
+  subdir('examples')
+endif
