@@ -163,6 +163,11 @@ bool dtype_is_built(bnorm_dtype dtype) {
     return bnorm_forward_train(&layer, &empty, NULL) != BNORM_ERROR_DTYPE;
 }
 
+bnorm_dtype nth_dtype(uint64_t n) {
+    while (!dtype_is_built((bnorm_dtype)(n % DTYPE_COUNT))) n++;
+    return (bnorm_dtype)(n % DTYPE_COUNT);
+}
+
 bool check_passes(const check *c, bnorm_isa isa, report *r) {
     for (bnorm_dtype dtype = BNORM_F32; dtype <= BNORM_BF16; dtype++) {
         if (dtype_is_built(dtype) && !c->passes(isa, dtype, r)) return false;

@@ -3,6 +3,7 @@
 #include "trial.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static double or_one(double value) { return value != 0 ? value : 1; }
 
@@ -141,8 +142,12 @@ void fill_inputs(fixture *f) {
     uint64_t seed = ~f->trial.seed;
     draw_layer(f, &seed);
     double *values = must_allocate(shape->outer * shape->inner, sizeof *values);
-    for (size_t channel = 0; channel < shape->channels; channel++)
-        fill_channel(f, channel, values, &seed);
+    for (role r = X; f->trial.sample && r < Y; r++) {
+        if (f->tensors[r].data) memset(f->tensors[r].data, SMALL_POSITIVE, f->tensors[r].bytes);
+    }
+    for (size_t channel = 0; channel < shape->channels; channel++) {
+        if (is_sampled(&f->trial, channel)) fill_channel(f, channel, values, &seed);
+    }
     free(values);
     for (role r = X; r <= DY; r++) tensor_repeat(&f->tensors[r], shape->outer);
 }

@@ -63,11 +63,8 @@ int main(int argc, char **argv) {
         return asked ? EXIT_SUCCESS : 2;
     }
     printf("bnorm %s, best ISA %s, dtypes", bnorm_version(), bnorm_isa_name(BNORM_ISA_BEST));
-    bnorm_dtype timed = BNORM_BF16; /* the first in the build */
     for (bnorm_dtype dtype = BNORM_F32; dtype <= BNORM_BF16; dtype++) {
-        if (!dtype_is_built(dtype)) continue;
-        printf(" %s", formats[dtype].name);
-        if (dtype < timed) timed = dtype;
+        if (dtype_is_built(dtype)) printf(" %s", formats[dtype].name);
     }
     putchar('\n');
 
@@ -80,6 +77,7 @@ int main(int argc, char **argv) {
     }
 
     if (timing) {
+        bnorm_dtype timed = nth_dtype(0);
         printf("\nMicroseconds per call, %s, one thread\n", formats[timed].name);
         printf("%-20s %-7s %9s %9s %9s\n", "shape", "ISA", "train", "eval", "backward");
         print_speeds("(N,C) 128x256", (trial){.shape = {timed, 8, 256, 1}, .repeats = 16});

@@ -76,7 +76,9 @@ static void find_statistics(channel *c) {
     c->batch = (statistics){0, 0};
     if (is_training(how) || how == ADAPT) {
         c->batch.mean = c->values[X][0] + mean_deviation(c, c->values[X][0], false);
-        c->batch.variance = mean_deviation(c, c->batch.mean, true);
+        /* Doubles that differ in their last bit feel even a long double's rounding. */
+        long double left_out = mean_deviation(c, c->batch.mean, false);
+        c->batch.variance = mean_deviation(c, c->batch.mean, true) - left_out * left_out;
     }
     c->used = is_training(how) ? c->batch : old;
     if (how == ADAPT) {
@@ -107,6 +109,13 @@ static double mean_bound(const channel *c) {
     return (double)(c->u / c->invstd + fabsl(c->used.mean) * DBL_EPSILON);
 }
 
+/* Relative. Parts are merged by means that are rounded to double, and an eps does not hide that in
+ * the variance as it does in y: so for f64, u is taken as if eps were 0. */
+static double variance_bound(const channel *c) {
+    if (c->fixture->trial.shape.dtype != BNORM_F64 || c->batch.variance <= 0) return 2 * c->u;
+    return 2e-12 * (double)(1 + fabsl(c->batch.mean) / sqrtl(c->batch.variance));
+}
+
 static bool check_running(channel *c) {
     const bnorm_layer *layer = &c->fixture->layer;
     if (!is_training(c->fixture->trial.method) || !has(c, RUNNING_MEAN)) return expect_kept(c);
@@ -126,7 +135,7 @@ static bool check_running(channel *c) {
         2 * spacing_at(layer->param_dtype, (double)(fabsl(old_part) + fabsl(new_part)));
     return expect(c, RUNNING_MEAN, 0, (double)(old_part + new_part),
                   (double)step * mean_bound(c) + rounding) &&
-           expect(c, RUNNING_VAR, 0, new_variance, 2 * c->u * new_variance);
+           expect(c, RUNNING_VAR, 0, new_variance, variance_bound(c) * new_variance);
 }
 
 /* One element on its way through the layer. */
@@ -140,10 +149,12 @@ static element element_at(const channel *c, size_t i) {
     element e = {.xhat = (double)xhat, .z = (double)(xhat * c->weight + c->bias + residual)};
     e.a = 1 + fabs(e.xhat);
     e.z_bound = c->u * (fabs(c->weight) * e.a + fabs(c->bias) + fabs(residual));
-    if (!isfinite(xhat) || !isfinite(residual)) {
+    double largest = formats[c->fixture->layer.param_dtype].largest;
+    if (residual != 0 && isfinite(xhat) && fabsl(xhat * c->weight + c->bias) > largest) {
+        e.z_bound = INFINITY; /* bn(x) is a result too, and out of range */
+    } else if (!isfinite(xhat) || !isfinite(residual)) {
         e.z_bound = 0;
-    } else if (!is_training(c->fixture->trial.method) &&
-               fabsl(deviation) > formats[c->fixture->layer.param_dtype].largest) {
+    } else if (!is_training(c->fixture->trial.method) && fabsl(deviation) > largest) {
         e.a = e.z_bound = INFINITY;
     }
     return e;
@@ -179,10 +190,28 @@ static gradient gradient_at(const channel *c, size_t i, const element *e) {
     if (curved && e->z_bound > WELL_CONDITIONED * c->u) doubt = fmin(e->z_bound, 2 * slope);
     if (is_near_kink(layer, e->z, e->z_bound)) doubt = 2 * slope;
     if (isnan(e->z) || !isfinite(e->z_bound)) doubt = INFINITY;
-    return (gradient){dy * slope_at(layer, e->z), (2 * c->u * slope + doubt) * fabs(dy)};
+    gradient g = {dy * slope_at(layer, e->z), (2 * c->u * slope + doubt) * fabs(dy)};
+    /* It is a result too, and has fewer digits if dy is below the normal range. */
+    if (dy != 0 && fabs(dy) < formats[layer->param_dtype].smallest_normal)
+        g.bound += spacing_at(layer->param_dtype, 0);
+    return g;
+}
+
+/* As with its squared deviations, f64 has no wider type to fall back on. */
+static bool gradients_leave_double(const channel *c) {
+    const fixture *f = c->fixture;
+    if (f->trial.shape.dtype != BNORM_F64 || f->trial.difficulty < EXTREME) return false;
+    double scale = fabs((double)(c->weight * c->invstd));
+    if (c->weight != 0 && c->invstd != 0 && (scale < 1e-290 || scale > 1e290)) return true;
+    for (size_t i = 0; i < c->count; i++) {
+        double dy = fabs(c->values[DY][i]);
+        if (dy != 0 && isfinite(dy) && (dy < 1e-290 || fmax(scale, 1) * dy > 1e290)) return true;
+    }
+    return false;
 }
 
 static bool check_backward(const channel *c) {
+    if (gradients_leave_double(c)) return true;
     long double dbias = 0, dweight = 0, scale = c->weight * c->invstd;
     double dbias_bound = 0, dweight_bound = 0, repeats = (double)c->fixture->trial.repeats;
     for (size_t i = 0; i < c->count; i++) {
@@ -236,7 +265,8 @@ static bool check_channel(channel *c) {
     c->weight = parameter(c, WEIGHT, 1);
     c->bias = parameter(c, BIAS, 0);
     find_statistics(c);
-    if (!(c->batch.variance * c->count * t->repeats < DBL_MAX) ||
+    long double gap = t->method == ADAPT ? c->batch.mean - parameter(c, OLD_MEAN, 0) : 0;
+    if (!(c->batch.variance * c->count * t->repeats < DBL_MAX && gap * gap < DBL_MAX) ||
         (t->method == ADAPT && !(c->used.variance < DBL_MAX)))
         return check_spoilt(c);
     return check_forward(c) && check_running(c) && (t->method == ADAPT || check_backward(c));
@@ -249,7 +279,8 @@ bool outputs_are_right(const fixture *f, report *r) {
         if (has(&c, i) && (i <= DY || i >= Y)) c.values[i] = must_allocate(c.count, sizeof(double));
     }
     bool right = true;
-    for (; right && c.index < shape->channels; c.index++) right = check_channel(&c);
+    for (; right && c.index < shape->channels; c.index++)
+        right = !is_sampled(&f->trial, c.index) || check_channel(&c);
     for (role i = X; i <= DRESIDUAL; i++) free(c.values[i]);
     if (!right) return false;
     if (f->status == BNORM_NONFINITE ? c.must_notice || c.may_notice : !c.must_notice) return true;

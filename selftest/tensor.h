@@ -8,6 +8,8 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum { DTYPE_COUNT = BNORM_BF16 + 1 };
+/* Bytes of this make a small positive number in every dtype. */
+enum { SMALL_POSITIVE = 0x3c };
 
 typedef struct number_format {
     const char *name;

@@ -67,6 +67,7 @@ typedef enum difficulty {
 typedef struct trial {
     bnorm_shape shape;
     size_t repeats; /* the batch is this many copies of `shape`: large, yet quick to check */
+    size_t sample;  /* or else only one channel in this many has data and is judged */
     method method;
     uint64_t seed;
 
@@ -107,6 +108,10 @@ typedef struct report {
 } report;
 
 static inline bool is_training(method m) { return m == TRAIN || m == PHASES; }
+
+static inline bool is_sampled(const trial *t, size_t channel) {
+    return !t->sample || (t->shape.channels - 1 - channel) % t->sample == 0;
+}
 
 /* trial.c */
 void fixture_open(fixture *f, const trial *t);

@@ -27,7 +27,7 @@ static size_t choose_size(choices *from, size_t limit) {
 
 static trial choose_trial(choices *from) {
     static const double epsilons[] = {0, 1e-12, 1e-45, 1e-100, 1, 1e30};
-    trial t = {.shape.dtype = (bnorm_dtype)choose(from, DTYPE_COUNT)};
+    trial t = {.shape.dtype = nth_dtype(choose(from, DTYPE_COUNT))};
     t.shape.inner = choose_size(from, MOST_ELEMENTS);
     t.shape.channels = choose_size(from, MOST_ELEMENTS / t.shape.inner);
     t.shape.outer = choose_size(from, MOST_ELEMENTS / t.shape.inner / t.shape.channels + 1) - 1;

@@ -114,7 +114,7 @@ static bnorm_strides choose_strides(choices *from, bnorm_shape shape) {
 
 /* Tells whether all that went to the common plot has the strides of one tensor. */
 static bool lay_out(choices *from, array *arrays, unsigned used) {
-    bnorm_shape shape = {(bnorm_dtype)choose(from, DTYPE_COUNT), 1, 1, 1};
+    bnorm_shape shape = {nth_dtype(choose(from, DTYPE_COUNT)), 1, 1, 1};
     shape.outer += choose(from, 4);
     shape.channels += choose(from, 4);
     shape.inner += choose(from, 3) + (shape.outer == 1);
@@ -145,8 +145,7 @@ bool overlap_is_judged_rightly(choices *from, bnorm_status *status, report *r) {
     array arrays[ROLE_COUNT];
     memset(owners, 0, sizeof owners);
     bool slices = lay_out(from, arrays, outputs | (backward ? backward_inputs : forward_inputs));
-    enum { FILLER = 0x3c }; /* which makes a small positive number in every dtype */
-    memset(arena, FILLER, sizeof arena);
+    memset(arena, SMALL_POSITIVE, sizeof arena);
 
     *status = call(arrays, backward, (bnorm_isa)choose(from, 2));
     bool refused = *status == BNORM_ERROR_OVERLAP, overlap = has_overlap(arrays, outputs);
@@ -154,7 +153,7 @@ bool overlap_is_judged_rightly(choices *from, bnorm_status *status, report *r) {
     if (overlap && !refused) return fail(r, NULL, "an overlap was accepted");
     if (!overlap && refused && slices) return fail(r, NULL, "disjoint slices were refused");
     for (size_t at = 0; at < ARENA; at++) {
-        if (arena[at] != FILLER && (refused || !(owners[at] & outputs)))
+        if (arena[at] != SMALL_POSITIVE && (refused || !(owners[at] & outputs)))
             return fail(r, NULL, "a byte outside the outputs changed");
     }
     return true;

@@ -2,7 +2,7 @@
 #ifndef TESTS_OVERLAP_H
 #define TESTS_OVERLAP_H
 
-#include "trial.h"
+#include "checks.h"
 
 /* The fuzzer's input, or random bytes. */
 typedef struct choices {

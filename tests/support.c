@@ -10,6 +10,10 @@ bnorm_isa isa_after(bnorm_isa isa) {
     return BNORM_ISA_BEST;
 }
 
+void need_dtype(bnorm_dtype dtype) {
+    if (!dtype_is_built(dtype)) cr_skip_test("this build leaves out %s", formats[dtype].name);
+}
+
 void require_fixture(fixture *f) {
     FOR_EACH_ISA(isa) {
         report r = {0};

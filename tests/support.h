@@ -15,7 +15,12 @@ bnorm_isa isa_after(bnorm_isa isa);
 
 #define FOR_EACH_ISA(isa)                                                                          \
     for (bnorm_isa isa = BNORM_ISA_SCALAR; (isa) != BNORM_ISA_BEST; (isa) = isa_after(isa))
-#define FOR_EACH_DTYPE(dtype) for (bnorm_dtype dtype = BNORM_F32; (dtype) <= BNORM_BF16; (dtype)++)
+#define FOR_EACH_DTYPE(dtype)                                                                      \
+    for (bnorm_dtype dtype = BNORM_F32; (dtype) <= BNORM_BF16; (dtype)++)                          \
+        if (dtype_is_built(dtype))
+
+/* Skips the test in a build that leaves the dtype out. The suite always needs f32. */
+void need_dtype(bnorm_dtype dtype);
 
 /* A passing Criterion assertion is a call into its runner, too slow for the inner loops here. */
 #define REQUIRE(condition, ...)                                                                    \

@@ -5,8 +5,10 @@
 static void require_hard_inputs(bool planes) {
     for (size_t i = 0; i < COUNT(hard_inputs); i++) {
         size_t count = hard_inputs[i].count;
-        require_trial(
-            hard_trial(&hard_inputs[i], scaled(count, count > 4096 ? count / 32 : count), planes));
+        count = scaled(count, count > 4096 ? count / 32 : count);
+        trial t = hard_trial(&hard_inputs[i], count, planes);
+        if (count > 4096) t.sample = 3; /* the channels are all alike */
+        require_trial(t);
     }
 }
 
@@ -32,6 +34,7 @@ Test(accuracy, eval_at_a_large_running_mean_gives_the_bias) {
 
 /* A tiny eps hides no error in the variance. */
 static void require_patterns(bnorm_dtype dtype) {
+    need_dtype(dtype);
     static const double offsets[] = {0, 100.1, -1e4, 1.6e7};
     const bnorm_shape shapes[] = {{dtype, 2, 17, 1},  {dtype, 67, 17, 1}, {dtype, 4099, 2, 1},
                                   {dtype, 131, 3, 7}, {dtype, 7, 2, 200}, {dtype, 1, 1, 9001}};
@@ -78,6 +81,7 @@ Test(accuracy, sums_and_coefficients_beyond_f32) {
 }
 
 static void require_extremes(bnorm_dtype dtype) {
+    need_dtype(dtype);
     static const double epsilons[] = {0, 0, 1e-12, 1e-45, 1e-100, 1e30};
     for (uint64_t seed = 0; seed < scaled(1500, 150); seed++) {
         trial t = random_trial(seed, dtype, 1500);
@@ -95,6 +99,7 @@ Test(accuracy, extreme_channels_among_tame_ones_bf16) { require_extremes(BNORM_B
 /* The weights make products that are exact in f32 and that land on, below and above ties, overflow,
  * and become subnormal: so the bits of y are those of one rounding to nearest even. */
 static void require_every_value(bnorm_dtype dtype) {
+    need_dtype(dtype);
     enum { VALUES = 65536 };
     static const float weights[] = {1, 1.5F, -1.125F, 0.25F, 3};
     static uint16_t x[VALUES], y[VALUES];
@@ -152,6 +157,7 @@ static double loss(fixture *f) {
 
 /* This owes nothing to the oracle's formulas for the gradients. */
 Test(accuracy, gradients_match_finite_differences) {
+    need_dtype(BNORM_F64);
     static const role pairs[][2] = {
         {X, DX}, {RESIDUAL, DRESIDUAL}, {WEIGHT, DWEIGHT}, {BIAS, DBIAS}};
     const double step = 1e-6;

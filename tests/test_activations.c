@@ -37,8 +37,7 @@ Test(activations, over_their_whole_curve) {
     size_t count = scaled(20000, 1000);
     for (unsigned k = 0; k < 4 * ACTIVATION_COUNT; k++) {
         fixture f;
-        open_identity(&f, shape_as(true, k % 2 ? BNORM_F64 : BNORM_F32, count, 1),
-                      (bnorm_activation)(k / 4));
+        open_identity(&f, shape_as(true, nth_dtype(k % 2), count, 1), (bnorm_activation)(k / 4));
         double reach = k / 2 % 2 ? 800 : 10;
         for (size_t i = 0; i < count; i++)
             set_value(&f, X, 0, i, reach * (2.0 * (double)i / (double)count - 1));
@@ -149,9 +148,10 @@ static void require_same_side(trial t, bnorm_isa isa) {
 Test(activations, backward_takes_the_side_of_a_kink_that_forward_took) {
     static const bnorm_activation kinked[] = {BNORM_RELU, BNORM_CLAMP, BNORM_LEAKY_RELU};
     FOR_EACH_ISA(isa) {
-        for (unsigned k = 0; k < 4 * COUNT(kinked) * (PHASES + 1); k++) {
-            trial t = {.shape = shape_as(k % 2, k / 2 % 2 ? BNORM_F64 : BNORM_F32, 70, 20),
-                       .seed = k};
+        /* bnorm_prepare() always computes on the best ISA. */
+        size_t methods = isa == bnorm_best_isa() ? PREPARED + 1 : PREPARED;
+        for (unsigned k = 0; k < 4 * COUNT(kinked) * methods; k++) {
+            trial t = {.shape = shape_as(k % 2, nth_dtype(k / 2 % 2), 70, 20), .seed = k};
             t.activation = kinked[k / 4 % COUNT(kinked)];
             t.method = (method)(k / 4 / COUNT(kinked));
             t.residual = true;

@@ -26,6 +26,7 @@ static const trial large[] = {
 static void for_each_large(void (*test)(fixture *)) {
     for (size_t i = 0; i < COUNT(large) * METHOD_COUNT; i += scaled(1, 3)) {
         trial t = large[i / METHOD_COUNT];
+        t.shape.dtype = nth_dtype(t.shape.dtype);
         t.method = (method)(i % METHOD_COUNT);
         fixture f;
         fixture_open(&f, &t);
