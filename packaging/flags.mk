@@ -8,7 +8,10 @@ BNORM_ISAS_x86_64 = avx2 avx512
 BNORM_FLAGS_x86_64_avx2 = -mavx2 -mfma -mf16c
 BNORM_FLAGS_x86_64_avx512 = -mfma -mf16c -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512
 
+# Without renaming, GCC chains a loop's vectors through one register, which stalls in-order cores.
+# Clang ignores that flag.
 BNORM_ISAS_aarch64 = neon
+BNORM_FLAGS_aarch64_neon = -frename-registers -Wno-ignored-optimization-argument
 
 BNORM_ISAS_arm = neon
 BNORM_FLAGS_arm_neon = -march=armv7-a -mfpu=neon-vfpv4
