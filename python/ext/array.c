@@ -4,12 +4,14 @@
 
 static framework numpy;
 
+/* Of PyTorch's stable C interface. A handle points at the address that Tensor._cdata gives. */
+typedef int32_t (*tensor_query)(void *handle, int64_t *answer);
+
 static struct {
     framework hooks;
-    PyObject *tensor_type, *parameter_type, *to_dlpack;
-    PyObject *untyped_storage, *storage_offset, *is_neg, *storage_nbytes;
-    PyObject *increment_version, *get_num_threads;
+    PyObject *tensor_type, *parameter_type, *to_dlpack, *cdata, *is_neg, *get_num_threads;
     dlpack_describe describe; /* faster than to_dlpack, but new */
+    tensor_query storage_bytes, storage_offset;
     /* The OpenMP runtime that PyTorch has loaded. GNU's, LLVM's and Intel's all have these. */
     void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
     int (*thread_number)(void), (*team_size)(void);
@@ -57,14 +59,6 @@ static PyObject *view_buffer(array *view, const char *name, access_mode mode) {
 
 /* ---- PyTorch --------------------------------------------------------------------------------- */
 
-/* function(object) as an integer. -1 on failure, and at once after an earlier one. */
-static int64_t ask(PyObject *function, PyObject *object) {
-    PyObject *answer = PyErr_Occurred() ? NULL : PyObject_Vectorcall(function, &object, 1, NULL);
-    int64_t value = answer ? PyLong_AsLongLong(answer) : -1;
-    Py_XDECREF(answer);
-    return value;
-}
-
 static int tensor_dtype(const dlpack_tensor *tensor) {
     int bits = tensor->type_bits;
     if (tensor->type_code == DLPACK_FLOAT && bits >= 16)
@@ -111,47 +105,52 @@ static double span(const array *view) {
 }
 
 /* Subclasses, other devices, sparse layouts and lazy values are for PyTorch's dispatcher. */
-static PyObject *refuse_opaque(const char *name) {
+static PyObject *refuse_opaque(PyObject *object, const char *name) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-    return PyErr_Format(opaque_class, "%s must be a plain, strided tensor in CPU memory", name);
+    return PyErr_Format(opaque_class,
+                        "%s, a %s, is neither a NumPy array nor a plain tensor in CPU memory", name,
+                        Py_TYPE(object)->tp_name);
+}
+
+/* A negated view holds the opposite of its values. */
+static bool holds_its_values(PyObject *tensor) {
+    PyObject *negated = PyObject_Vectorcall(torch.is_neg, &tensor, 1, NULL);
+    bool holds = negated == Py_False;
+    Py_XDECREF(negated);
+    return holds;
+}
+
+/* Through Python's storage objects this would take a tenth of a small layer's whole step. */
+static bool measure_storage(PyObject *tensor, int64_t *bytes, int64_t *offset) {
+    PyObject *address = Py_TYPE(torch.cdata)->tp_descr_get(torch.cdata, tensor, NULL);
+    if (!address) return false;
+    void *body = PyLong_AsVoidPtr(address);
+    Py_DECREF(address);
+    return body && !torch.storage_bytes(&body, bytes) && !torch.storage_offset(&body, offset);
 }
 
 static PyObject *view_tensor(array *view, const char *name, access_mode mode) {
     PyObject *tensor = view->object, *type = (PyObject *)Py_TYPE(tensor);
-    if (type != torch.tensor_type && type != torch.parameter_type) return refuse_opaque(name);
-    if (!describe_tensor(view)) return refuse_opaque(name);
+    if ((type != torch.tensor_type && type != torch.parameter_type) || !describe_tensor(view))
+        return refuse_opaque(tensor, name);
+    if (mode == FRESH && view->data) return Py_NewRef(tensor);
     double bytes = span(view);
-    if (bytes == 0 || (mode == FRESH && view->data)) return Py_NewRef(tensor);
+    if (bytes == 0) return Py_NewRef(tensor);
 
     /* A storage can be shrunk or freed under its tensors, as sharded training does. */
-    PyObject *storage = PyObject_Vectorcall(torch.untyped_storage, &tensor, 1, NULL);
-    int64_t available = ask(torch.storage_nbytes, storage);
-    double skipped = (double)ask(torch.storage_offset, tensor) * (double)dtype_size(view->dtype);
-    bool readable = ask(torch.is_neg, tensor) == 0;
-    if (readable && skipped + bytes > (double)available)
-        PyErr_Format(error_class, "%s is larger than its storage, which was resized", name);
-    else if (!readable || (double)(uintptr_t)view->data <= skipped) /* the storage is NULL */
-        refuse_opaque(name);
-    else
-        return storage;
-    Py_XDECREF(storage);
-    return NULL;
+    int64_t available, offset;
+    if (!holds_its_values(tensor) || !measure_storage(tensor, &available, &offset))
+        return refuse_opaque(tensor, name);
+    double skipped = (double)offset * (double)dtype_size(view->dtype);
+    if (skipped + bytes > (double)available)
+        return PyErr_Format(error_class, "%s is larger than its storage, which was resized", name);
+    bool has_memory = (double)(uintptr_t)view->data > skipped;
+    return has_memory ? Py_NewRef(tensor) : refuse_opaque(tensor, name);
 }
 
 PyObject *array_view(array *view, PyObject *object, const char *name, access_mode mode) {
     view->object = object;
     return (PyObject_CheckBuffer(object) ? view_buffer : view_tensor)(view, name, mode);
-}
-
-bool array_mark_written(const framework *owner, PyObject *const *objects, int count) {
-    if (owner != &torch.hooks || count == 0) return true;
-    PyObject *tensors = PyTuple_New(count);
-    if (!tensors) return false;
-    for (int i = 0; i < count; i++) PyTuple_SET_ITEM(tensors, i, Py_NewRef(objects[i]));
-    PyObject *none = PyObject_CallOneArg(torch.increment_version, tensors);
-    Py_DECREF(tensors);
-    Py_XDECREF(none);
-    return none != NULL;
 }
 
 /* ---- PyTorch's threads ----------------------------------------------------------------------- */
@@ -195,14 +194,22 @@ static PyObject *attach_numpy(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* A converter for PyArg_ParseTuple: ctypes gives a function's address as an integer. */
+static int to_function(PyObject *address, void *function) {
+    void *pointer = PyLong_AsVoidPtr(address);
+    memcpy(function, (const void *)&pointer, sizeof pointer);
+    return !PyErr_Occurred();
+}
+
 static PyObject *attach_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *exchange;
-    unsigned long long openmp[3];
-    if (!PyArg_ParseTuple(
-            args, "(OO)(OO)(OO)(OOOO)OO(KKK)", &torch.hooks.empty, &torch.hooks.assign,
-            &torch.tensor_type, &torch.parameter_type, &torch.to_dlpack, &exchange,
-            &torch.untyped_storage, &torch.storage_offset, &torch.is_neg, &torch.storage_nbytes,
-            &torch.increment_version, &torch.get_num_threads, &openmp[0], &openmp[1], &openmp[2]))
+    if (!PyArg_ParseTuple(args, "(OO)(OO)(OO)(O!O)(O&O&)O(O&O&O&)", &torch.hooks.empty,
+                          &torch.hooks.assign, &torch.tensor_type, &torch.parameter_type,
+                          &torch.to_dlpack, &exchange, &PyGetSetDescr_Type, &torch.cdata,
+                          &torch.is_neg, to_function, &torch.storage_bytes, to_function,
+                          &torch.storage_offset, &torch.get_num_threads, to_function,
+                          &torch.parallel, to_function, &torch.thread_number, to_function,
+                          &torch.team_size))
         return NULL;
     Py_INCREF(args); /* for good */
     torch.describe = NULL;
@@ -210,11 +217,6 @@ static PyObject *attach_torch(PyObject *Py_UNUSED(module), PyObject *args) {
         const dlpack_exchange *api = PyCapsule_GetPointer(exchange, "dlpack_exchange_api");
         if (api->major == DLPACK_MAJOR) torch.describe = api->describe;
     }
-    /* NOLINTBEGIN(performance-no-int-to-ptr): ctypes gives addresses as integers */
-    torch.parallel = (void (*)(void (*)(void *), void *, unsigned, unsigned))(uintptr_t)openmp[0];
-    torch.thread_number = (int (*)(void))(uintptr_t)openmp[1];
-    torch.team_size = (int (*)(void))(uintptr_t)openmp[2];
-    /* NOLINTEND(performance-no-int-to-ptr) */
     Py_RETURN_NONE;
 }
 

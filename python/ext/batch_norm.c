@@ -7,22 +7,43 @@ typedef struct settings {
     bnorm_layer layer;
 } settings;
 
+static bool is_tuple_of(PyObject *object, Py_ssize_t size) {
+    if (PyTuple_Check(object) && PyTuple_GET_SIZE(object) == size) return true;
+    PyErr_Format(PyExc_TypeError, "expected a tuple of %zd settings", size);
+    return false;
+}
+
+static bool get_real(PyObject *tuple, int index, double *value) {
+    *value = PyFloat_AsDouble(PyTuple_GET_ITEM(tuple, index));
+    return *value != -1 || !PyErr_Occurred();
+}
+
+/* Saturates, so that a huge value stays an invalid one. */
+static bool get_int(PyObject *tuple, int index, int *value) {
+    long wide = PyLong_AsLong(PyTuple_GET_ITEM(tuple, index));
+    *value = wide > INT_MAX ? INT_MAX : wide < INT_MIN ? INT_MIN : (int)wide;
+    return wide != -1 || !PyErr_Occurred();
+}
+
+/* PyArg_ParseTuple would take as long as a small batch does. */
 static bool parse_settings(PyObject *tuple, settings *s) {
+    enum { AXIS, TRAINING, EPS, MOMENTUM, ACTIVATION, COUNT };
     bnorm_layer *layer = &s->layer;
     *layer = bnorm_layer_default(0);
-    PyObject *momentum;
-    int training, activation;
-    if (!PyArg_ParseTuple(tuple, "ipdO(iddd)", &s->axis, &training, &layer->eps, &momentum,
-                          &activation, &layer->clamp_min, &layer->clamp_max,
-                          &layer->negative_slope))
+    int training, kind;
+    if (!is_tuple_of(tuple, COUNT)) return false;
+    PyObject *activation = PyTuple_GET_ITEM(tuple, ACTIVATION);
+    if (!(is_tuple_of(activation, 4) && get_int(activation, 0, &kind) &&
+          get_real(activation, 1, &layer->clamp_min) && get_real(activation, 2, &layer->clamp_max) &&
+          get_real(activation, 3, &layer->negative_slope) && get_int(tuple, AXIS, &s->axis) &&
+          get_int(tuple, TRAINING, &training) && get_real(tuple, EPS, &layer->eps)))
         return false;
     s->training = training;
-    layer->activation = (bnorm_activation)activation;
-    if (momentum == Py_None)
-        layer->convention = BNORM_CUMULATIVE;
-    else
-        layer->momentum = PyFloat_AsDouble(momentum);
-    return !PyErr_Occurred();
+    layer->activation = (bnorm_activation)kind;
+    if (PyTuple_GET_ITEM(tuple, MOMENTUM) != Py_None)
+        return get_real(tuple, MOMENTUM, &layer->momentum);
+    layer->convention = BNORM_CUMULATIVE;
+    return true;
 }
 
 /* Every binding here starts with settings, x, weight, bias and residual. */

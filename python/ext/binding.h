@@ -54,9 +54,6 @@ PyObject *array_view(array *view, PyObject *object, const char *name, access_mod
 /* Gives the context PyTorch's threads, if `view` is a tensor. */
 bool array_lend_threads(const array *view, bnorm_context *context);
 
-/* Tells autograd that a tensor was written. */
-bool array_mark_written(const framework *owner, PyObject *const *objects, int count);
-
 extern PyMethodDef array_methods[];
 
 /* ---- Calls (call.c, layout.c, vector.c) ------------------------------------------------------ */
@@ -85,9 +82,9 @@ typedef struct call {
     int channel_place;   /* in `order`: outer axes lie before it and inner ones after */
 
     array counter;
-    PyObject *held[MAX_HELD], *updated[MAX_VECTORS];
+    PyObject *held[MAX_HELD];
     staged_vector staged[MAX_VECTORS];
-    int held_count, updated_count, staged_count;
+    int held_count, staged_count;
     PyThreadState *released;
 } call;
 

@@ -2,7 +2,7 @@
 #include "binding.h"
 
 /* With fewer elements a call is over sooner than the GIL could change hands or a thread wake. */
-enum { LARGE_CALL = 8192 };
+enum { LARGE_CALL = 16384 };
 
 bool expect_arguments(Py_ssize_t given, Py_ssize_t expected) {
     if (given != expected)
@@ -37,9 +37,7 @@ bool call_view(call *c, array *view, PyObject *object, const char *name, access_
     if (c->failed || object == Py_None) return false;
     if (!call_hold(c, array_view(view, object, name, mode))) return false;
     if (view->owner != c->x.owner) call_fail(c, "%s and x must be the same kind of array", name);
-    if (c->updated_count == MAX_VECTORS || c->staged_count == MAX_VECTORS)
-        call_fail(c, "too many arrays in one call");
-    if (mode == UPDATE && !c->failed) c->updated[c->updated_count++] = object;
+    if (c->staged_count == MAX_VECTORS) call_fail(c, "too many arrays in one call");
     return !c->failed;
 }
 
@@ -74,7 +72,6 @@ bool call_ready(call *c) {
 
 static bool commit(call *c, bnorm_status status) {
     bool finite = call_store_vectors(c) && status != BNORM_NONFINITE;
-    if (!array_mark_written(c->x.owner, c->updated, c->updated_count)) return false;
     return finite ||
            PyErr_WarnEx(warning_class,
                         "a channel of this batch holds NaN or infinity, or has statistics "

@@ -91,7 +91,7 @@ static bool view_like_x(call *c, array *view, PyObject *object, const char *name
 
 void call_begin(call *c, PyObject *x, PyObject *output, int axis) {
     memset(c, 0, offsetof(call, x));
-    c->held_count = c->updated_count = c->staged_count = 0;
+    c->held_count = c->staged_count = 0;
     c->x.object = c->output.object = c->counter.object = NULL;
     c->released = NULL;
     if (!call_view(c, &c->x, x, "x", READ)) {

@@ -1,6 +1,7 @@
 """Hands the extension what it needs of PyTorch, so that it is built against no version of it."""
 
 import ctypes
+import sys
 from contextlib import suppress
 
 import torch
@@ -17,13 +18,17 @@ def _assign(destination: Tensor, source: Tensor) -> None:
     destination.copy_(source.detach())
 
 
+def _addresses(*names: str) -> list[int | None]:
+    """Of functions in PyTorch's libraries, or in those that they are linked to."""
+    library = ctypes.CDLL("torch_cpu" if sys.platform == "win32" else torch._C.__file__)
+    return [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
+
+
 def _openmp() -> list[int | None]:
-    """The entry points of the OpenMP runtime that PyTorch is linked to, or zeros."""
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    """Zeros, for one thread, if PyTorch was built without OpenMP."""
     with suppress(AttributeError):
-        library = ctypes.CDLL(torch._C.__file__)
-        return [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
-    return [0] * len(names)
+        return _addresses("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    return [0, 0, 0]
 
 
 def attach(exchange_api: object = getattr(Tensor, "__dlpack_c_exchange_api__", None)) -> None:
@@ -32,8 +37,8 @@ def attach(exchange_api: object = getattr(Tensor, "__dlpack_c_exchange_api__", N
         (_empty, _assign),
         (Tensor, torch.nn.Parameter),
         (torch._C._to_dlpack, exchange_api),
-        (Tensor.untyped_storage, Tensor.storage_offset, Tensor.is_neg, torch.UntypedStorage.nbytes),
-        torch._C._increment_version,
+        (Tensor._cdata, Tensor.is_neg),
+        _addresses("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset"),
         torch.get_num_threads,
         _openmp(),
     )

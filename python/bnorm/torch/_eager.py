@@ -1,7 +1,9 @@
 """The fast path: plain CPU tensors, straight to the extension."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, empty_like, is_grad_enabled
 
@@ -44,6 +46,8 @@ def empty_gradients(
 
 
 class BatchNorm(torch.autograd.Function):
+    """On a small batch each Python operation here shows in the time of the whole step."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -54,45 +58,36 @@ class BatchNorm(torch.autograd.Function):
         settings: Settings,
         state: State,
     ) -> Tensor:
-        y = empty_output(x)
-        saved = _core.forward(settings, x, weight, bias, residual, *state, y, True, None)
+        y = empty_like(x) if x.is_contiguous() else empty_output(x)
+        mean, var, counter = state
+        saved = _core.forward(settings, x, weight, bias, residual, mean, var, counter, y, True, None)
         ctx.call = settings, saved, bias
         # Only an activation's gradient depends on the last two, so without one they may change.
         if settings[4][0]:
             ctx.save_for_backward(x, weight, bias, residual)
         else:
-            ctx.save_for_backward(x, weight)
+            ctx.save_for_backward(x, weight, None, None)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Operands:
-        settings, saved, bias = ctx.call
-        operands = ctx.saved_tensors
-        if len(operands) == 2:
-            operands += (None, None)
+        settings, saved, any_bias = ctx.call
+        x, weight, bias, residual = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         if not is_grad_enabled():
-            gradients = empty_gradients(operands[0], operands[1], bias, wanted)
+            dx, dw, db, dr = empty_gradients(x, weight, any_bias, wanted)
             try:
-                _core.backward(settings, *operands, saved, dy, *gradients, None, None)
-                return (*gradients, None, None)
+                _core.backward(
+                    settings, x, weight, bias, residual, saved, dy, dx, dw, db, dr, None, None
+                )
+                return dx, dw, db, dr, None, None
             except _core.OpaqueTensorError:
                 pass
-        statistics = torch.frombuffer(saved, dtype=torch.float64)
-        return (*_formula.gradients(settings, *operands, statistics, dy, wanted), None, None)
+        statistics = torch.from_numpy(np.frombuffer(saved))
+        gradients = _formula.gradients(settings, x, weight, bias, residual, statistics, dy, wanted)
+        return (*gradients, None, None)
 
 
-def normalize(
-    settings: Settings,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    state: State,
-) -> Tensor:
-    if is_grad_enabled():
-        y: Tensor = BatchNorm.apply(x, weight, bias, residual, settings, state)
-    else:
-        y = empty_output(x)
-        _core.forward(settings, x, weight, bias, residual, *state, y, False, None)
-    return y
+# Both skip Python wrappers that serve torch.func and other ways to write a Function.
+record: Callable[..., Tensor] = super(torch.autograd.Function, BatchNorm).apply  # type: ignore[misc]
+BatchNorm._backward_cls.apply = BatchNorm.backward  # type: ignore[attr-defined]

@@ -1,18 +1,21 @@
 """The modules, and the choice of a path for each call."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from bnorm import _core
 from bnorm._settings import IDENTITY, Activation, ActivationName, PackedActivation, Settings, pack
 from bnorm.torch import _eager, _formula, _ops
+
+# The settings, weight, bias and state of one call.
+Plan: TypeAlias = tuple[Settings, Tensor | None, Tensor | None, _eager.State]
 
 
 class Norm(_NormBase):
@@ -41,33 +44,44 @@ class Norm(_NormBase):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _plan(self, activation: PackedActivation) -> tuple[Settings, _eager.State]:
+    def _plan(self, activation: PackedActivation) -> Plan:
         """Which statistics to use and which to move, by torch.nn's rules."""
-        if not self.training:
-            mean, var = self.running_mean, self.running_var
-            return (1, mean is None and var is None, self.eps, 0.0, activation), (mean, var, None)
-        if not self.track_running_stats:
-            return (1, True, self.eps, 0.0, activation), (None, None, None)
-        counter, momentum = self.num_batches_tracked, self.momentum
-        if momentum is None and counter is None:
+        weight: Tensor | None
+        bias: Tensor | None
+        try:  # several times faster than Module.__getattr__
+            parameters, buffers = self._parameters, self._buffers
+            weight, bias = parameters["weight"], parameters["bias"]
+            mean, var = buffers["running_mean"], buffers["running_var"]
+            counter = buffers["num_batches_tracked"]
+        except KeyError:  # pruned or parametrized
+            weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
+            counter = self.num_batches_tracked
+        training, momentum = self.training, self.momentum
+        if not training:
+            training, momentum, counter = mean is None and var is None, 0.0, None
+        elif not self.track_running_stats:
+            momentum, mean, var, counter = 0.0, None, None, None
+        elif momentum is None and counter is None:
             momentum = 0.0
-        state = self.running_mean, self.running_var, counter
-        return (1, True, self.eps, momentum, activation), state
+        return (1, training, self.eps, momentum, activation), weight, bias, (mean, var, counter)
 
     def _normalize(self, x: Tensor, residual: Tensor | None, activation: PackedActivation) -> Tensor:
-        if type(x) is not Tensor and isinstance(x, Proxy):
+        plain = type(x) is Tensor or type(x) is nn.Parameter
+        if not plain and isinstance(x, Proxy):
             return self._record(x, residual)
         self._check_input_dim(x)
-        settings, state = self._plan(activation)
-        weight, bias = self.weight, self.bias
-        if is_compiling():
+        settings, weight, bias, state = self._plan(activation)
+        if is_dynamo_compiling():
             transformed = False
         else:
             transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
-            watched = transformed or _len_torch_dispatch_stack() or _is_tracing()
-            if type(x) is Tensor and not watched and x.is_cpu:
+            if plain and not (transformed or _len_torch_dispatch_stack() or _is_tracing()):
                 try:
-                    return _eager.normalize(settings, x, weight, bias, residual, state)
+                    if is_grad_enabled():
+                        return _eager.record(x, weight, bias, residual, settings, state)
+                    y = _eager.empty_output(x)
+                    _core.forward(settings, x, weight, bias, residual, *state, y, False, None)
+                    return y
                 except _core.OpaqueTensorError:
                     pass
         _ops.check_tensors(x, weight, bias, residual, *state)

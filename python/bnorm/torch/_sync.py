@@ -100,8 +100,9 @@ class SyncBatchNorm(Plain):
 
     def _synchronized(self, x: Tensor) -> Tensor:
         self._check_input_dim(x)
-        settings, state = self._plan(IDENTITY)
-        weight, bias = self.weight, self.bias
+        if x.shape[1] != self.num_features:  # a collective of unequal sizes can abort them all
+            raise _core.Error(f"x has {x.shape[1]} channels, not {self.num_features}")
+        settings, weight, bias, state = self._plan(IDENTITY)
         _ops.check_tensors(x, weight, bias, *state)
         x = x.as_subclass(Tensor).resolve_neg()
         y: Tensor = _Synchronized.apply(x, weight, bias, settings, state, self.process_group)
