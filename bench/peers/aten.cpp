@@ -15,12 +15,37 @@
 #include <ATen/ops/silu_backward_cpu_dispatch.h>
 #include <ATen/ops/silu_cpu_dispatch.h>
 #include <ATen/ops/threshold_backward_cpu_dispatch.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/version.h>
 
 namespace {
 
 const c10::InferenceMode no_autograd;
+
+// Backward allocates dx, and a large one can land on fresh pages whatever malloc is told. This
+// gives it the buffer that the other contenders write to.
+struct LendingAllocator final : c10::Allocator {
+    struct Offer {
+        void *data;
+        size_t bytes;
+        int request; // which request for that size takes it, counting from 1
+    };
+    static inline thread_local Offer offer{};
+
+    LendingAllocator() { c10::SetCPUAllocator(this); }
+    c10::DataPtr allocate(size_t bytes) override {
+        if (offer.request > 0 && bytes == offer.bytes && --offer.request == 0)
+            return {offer.data, at::kCPU};
+        return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    }
+    [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
+        return c10::GetDefaultCPUAllocator()->raw_deleter();
+    }
+    void copy_data(void *to, const void *from, size_t bytes) const override {
+        default_copy_data(to, from, bytes);
+    }
+};
 
 at::Tensor tensor(const Job &job, void *data) {
     const at::ScalarType types[] = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16};
@@ -51,13 +76,16 @@ Calls aten_norm(const Job &job) {
                                            job.eps);
         }}};
     // Backward's "out" form only adds a copy to this one, which allocates its results.
-    auto backward = [=, gradient = tensor(job, job.gradient)] {
+    static LendingAllocator allocator;
+    auto backward = [=, gradient = tensor(job, job.gradient), bytes = output.nbytes()] {
+        // ATen allocates dx twice, and drops the first unused.
+        LendingAllocator::offer = {job.output, bytes, 2};
         return at::cpu::native_batch_norm_backward(gradient, x, weight, running_mean, running_var,
                                                    mean, invstd, true, job.eps, {true, true, true});
     };
     return {{backward, [=] {
                  auto [dx, dweight, dbias] = backward();
-                 output.copy_(dx);
+                 if (dx.data_ptr() != job.output) throw std::runtime_error("ATen put dx elsewhere");
                  per_channel(job, job.dweight).copy_(dweight);
                  per_channel(job, job.dbias).copy_(dbias);
              }}};
