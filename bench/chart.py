@@ -25,19 +25,14 @@ def size_label(case: Case) -> str:
 def draw_panel(axes: Axes, cases: list[Case], title: str) -> None:
     for row, case in enumerate(cases):
         speedup, at_limit = case.speedup, case.speedup * case.over("limit")
-        axes.barh(
-            row, speedup - 1, 0.62, left=1, color=FASTER if speedup >= 1 else SLOWER
-        )
+        axes.barh(row, speedup - 1, 0.62, left=1, color=FASTER if speedup >= 1 else SLOWER)
         axes.plot(at_limit, row, "|", color=GREY, markersize=10, markeredgewidth=1.6)
         label = f"{speedup:.2f}" if speedup < 10 else f"{speedup:.1f}"
-        axes.text(
-            1, row, label, transform=axes.get_yaxis_transform(), ha="right", va="center"
-        )
+        axes.text(1, row, label, transform=axes.get_yaxis_transform(), ha="right", va="center")
     mean = geometric_mean(case.speedup for case in cases)
     axes.set_title(f"{title}: {mean:.1f}×", loc="left", fontweight="bold")
     axes.axvline(1, color=INK, linewidth=0.8)
     axes.set_xscale("log")
-    axes.set_xticks(TICKS, [f"{tick}×" for tick in TICKS])
     axes.minorticks_off()
     axes.tick_params(length=0)
     axes.grid(axis="x", color="#e6e6e6")
@@ -46,19 +41,13 @@ def draw_panel(axes: Axes, cases: list[Case], title: str) -> None:
 
 
 def draw(results: Results, path: Path) -> None:
-    cases = [
-        case
-        for case in results.cases
-        if (case.suite, case.shape_set) == ("f32", "listed")
-    ]
+    cases = [case for case in results.cases if case.suite == "f32" and case.shape_set != "random"]
     if not cases:
-        raise SystemExit(
-            "the chart needs the results of: scripts/bench peers --suite=f32"
-        )
+        raise SystemExit("the chart needs the results of: scripts/bench peers --suite=f32")
     cases.sort(key=lambda case: case.tensor_bytes)
     mpl.rcParams.update({"font.size": 9, "svg.hashsalt": "bnorm", "text.color": INK})
     figure = Figure(figsize=(10, 5.6), layout="constrained")
-    panels = figure.subplots(1, len(TITLES), sharex=True, sharey=True)
+    panels = figure.subplots(1, len(TITLES), sharex=True, sharey=True, gridspec_kw={"wspace": 0.06})
     for axes, (op, title) in zip(panels, TITLES.items(), strict=True):
         draw_panel(axes, [case for case in cases if case.op == op], title)
     labels = [size_label(case) for case in cases if case.op == "train"]
@@ -66,9 +55,9 @@ def draw(results: Results, path: Path) -> None:
     panels[0].set_ylim(len(labels) - 0.4, -0.6)
     # The right margin holds the numbers.
     furthest = max(case.speedup * max(case.over("limit"), 1) for case in cases)
-    panels[0].set_xlim(
-        min(0.7, 0.9 * min(case.speedup for case in cases)), 2.5 * furthest
-    )
+    ticks = [tick for tick in TICKS if tick <= furthest]
+    panels[0].set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    panels[0].set_xlim(min(0.7, 0.9 * min(case.speedup for case in cases)), 3 * furthest)
     figure.suptitle(
         f"bnorm's speed over the faster of oneDNN {results.context['onednn']} and PyTorch "
         f"{results.context['pytorch'].split()[0]}\nf32, one thread, {cases[0].isa.upper()}; "

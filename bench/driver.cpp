@@ -1,7 +1,5 @@
 #include "driver.hpp"
 
-#include "limit.hpp"
-
 #include <benchmark/benchmark.h>
 
 #include <cstdio>
@@ -173,13 +171,4 @@ int run_suites(int argc, char **argv, const std::vector<Suite> &suites) {
         std::fprintf(stderr, "%s: %s\n", argv[0], error.what());
         return 2;
     }
-}
-
-std::vector<Contender> bnorm_and_limit(Problem &problem) {
-    std::vector<Contender> contenders = {{"bnorm", problem.call()}};
-    if (problem.spec.traffic().inputs == 0) return contenders;
-    bool second_read = needs_second_read(problem.spec);
-    contenders.push_back({"limit", memory_limit(problem, second_read)});
-    if (second_read) contenders.push_back({"one_read", memory_limit(problem, false)});
-    return contenders;
 }

@@ -18,6 +18,3 @@ struct Suite {
 
 // A whole main(). The first suite is the default.
 int run_suites(int argc, char **argv, const std::vector<Suite> &suites);
-
-// bnorm, the memory limit, and "one_read" too if the limit has a second read.
-std::vector<Contender> bnorm_and_limit(Problem &problem);

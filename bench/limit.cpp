@@ -116,8 +116,9 @@ bool needs_second_read(const Case &spec) {
 Call memory_limit(const Problem &problem, bool second_read) {
     const Case &spec = problem.spec;
     const size_t blocks = (spec.bytes() + block_bytes - 1) / block_bytes;
-    Loop loop = {{}, {},   spec.traffic(), second_read ? group_bytes(spec) / block_bytes : 0,
-                 1,  false};
+    Loop loop{};
+    loop.traffic = spec.traffic();
+    loop.group = second_read ? group_bytes(spec) / block_bytes : 0;
     std::vector inputs = {Tensor::x, Tensor::residual},
                 outputs = {Tensor::output, Tensor::dresidual};
     if (spec.operation.backward) inputs.insert(inputs.begin(), Tensor::dy);
@@ -146,6 +147,13 @@ Call memory_limit(const Problem &problem, bool second_read) {
                         loop.inputs[0] + begin * block_vectors, (end - begin) * block_bytes);
         });
     return fastest(candidates);
+}
+
+std::vector<Contender> bnorm_and_limit(Problem &problem) {
+    std::vector<Contender> contenders = {{"bnorm", problem.call()}};
+    if (problem.spec.traffic().inputs > 0)
+        contenders.push_back({"limit", memory_limit(problem, needs_second_read(problem.spec))});
+    return contenders;
 }
 
 Call plain_copy(const Problem &problem) {

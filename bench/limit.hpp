@@ -11,4 +11,7 @@ bool needs_second_read(const Case &spec);
 // The fastest of several loops with the case's traffic, with or without the second read.
 Call memory_limit(const Problem &problem, bool second_read);
 
+// bnorm, and its memory limit if the operation touches a tensor.
+std::vector<Contender> bnorm_and_limit(Problem &problem);
+
 Call plain_copy(const Problem &problem);

@@ -11,8 +11,10 @@ namespace {
 void against_copy(benchmark::State &state, const Case &spec) {
     Problem problem(spec);
     const Traffic traffic = spec.traffic();
-    if (traffic.inputs == 0) return race(state, {{"bnorm", problem.call()}});
-    race(state, {{"bnorm", problem.call()}, {"copy", plain_copy(problem)}});
+    std::vector<Contender> contenders = {{"bnorm", problem.call()}};
+    if (traffic.inputs > 0) contenders.push_back({"copy", plain_copy(problem)});
+    race(state, contenders);
+    if (traffic.inputs == 0) return;
     // Each tensor counts once, however often it is read.
     const double gigabytes = double(spec.bytes()) / 1e9;
     auto &counters = state.counters;
@@ -22,10 +24,7 @@ void against_copy(benchmark::State &state, const Case &spec) {
 
 void against_limit(benchmark::State &state, const Case &spec) {
     Problem problem(spec);
-    std::vector<Contender> contenders = {{"bnorm", problem.call()}};
-    if (spec.traffic().inputs > 0)
-        contenders.push_back({"limit", memory_limit(problem, needs_second_read(spec))});
-    race(state, contenders);
+    race(state, bnorm_and_limit(problem));
 }
 
 size_t &row_length(Shape &shape) { return shape.inner > 1 ? shape.inner : shape.channels; }
@@ -74,6 +73,10 @@ const std::vector<Suite> suites = {
     {"relu", {{"op", "train,eval"}, {"fusion", "relu"}, {"variant", "fused"}}, against_neighbour},
     {"sweep",
      {{"shape", "sweep"}, {"op", "all"}, {"dtype", "all"}, {"isa", "vector"}, {"rounds", "3"}},
+     against_limit},
+    // through_python.py repeats these cases.
+    {"sweep_python",
+     {{"shape", "sweep"}, {"op", four_calls}, {"dtype", "all"}, {"rounds", "3"}},
      against_limit},
     {"sweep_fused",
      {{"shape", "sweep"},

@@ -89,10 +89,11 @@ void store(void *array, bnorm_dtype dtype, size_t index, double value) {
 }
 
 Traffic Case::traffic() const {
-    if (fusion.residual) return operation.with_residual;
-    Traffic traffic = operation.plain;
-    // An activation's gradient depends on x.
-    if (operation.backward && fusion.activation != BNORM_IDENTITY) traffic.inputs = 2;
+    Traffic traffic = fusion.residual ? operation.with_residual : operation.plain;
+    if (!operation.backward) return traffic;
+    // Only an activation's gradient depends on the residual, and it always depends on x.
+    traffic.inputs =
+        fusion.activation == BNORM_IDENTITY ? operation.plain.inputs : std::max(traffic.inputs, 2);
     return traffic;
 }
 

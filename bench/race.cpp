@@ -11,9 +11,9 @@ namespace {
 constexpr double turn_seconds = 0.5e-3;
 // A call this long needs no warming up: its data does not stay in the cache.
 constexpr double long_call_seconds = 8e-3;
-// A contender that has used this much time sits out, once it has had enough turns for a median.
-constexpr double allowance_seconds = 0.06;
-constexpr size_t least_turns = 3;
+// A contender sits out once it has used this much time for each round of the race, and has had
+// enough turns for a median.
+constexpr double allowance_seconds = 5.5e-3;
 
 double seconds_per_call(const Call &call, long calls) {
     auto start = std::chrono::steady_clock::now();
@@ -34,7 +34,7 @@ double median(std::vector<double> values) {
 }
 
 struct Record {
-    std::vector<double> seconds, faults;
+    std::vector<double> seconds, faults; // per call
     double spent = 0;
 
     void take_turn(const Call &call) {
@@ -44,7 +44,7 @@ struct Record {
         long calls = 1 + long(turn_seconds / std::max(estimate, 1e-8));
         double faults_before = page_faults();
         seconds.push_back(seconds_per_call(call, calls));
-        faults.push_back(page_faults() - faults_before);
+        faults.push_back((page_faults() - faults_before) / double(calls));
         spent += seconds.back() * double(calls);
     }
 };
@@ -56,9 +56,9 @@ Call fastest(const Calls &candidates) {
     std::vector<double> best(candidates.size(), 1e9);
     for (int round = 0; round < 3; round++)
         for (size_t i = 0; i < best.size(); i++) {
-            double leader = std::ranges::min(best);
-            if (round > 0 && best[i] > long_call_seconds && (round > 1 || best[i] > 1.2 * leader))
-                continue;
+            // Long calls drop out early, but not for a lag that one noisy timing can explain.
+            double cut = std::ranges::min(best) * (round == 1 ? 2 : 1.2);
+            if (round > 0 && best[i] > std::max(cut, long_call_seconds)) continue;
             double seconds = seconds_per_call(candidates[i], 1);
             if (seconds < long_call_seconds)
                 seconds = seconds_per_call(candidates[i], 1 + long(1e-4 / (seconds + 1e-8)));
@@ -69,9 +69,12 @@ Call fastest(const Calls &candidates) {
 
 void race(benchmark::State &state, const std::vector<Contender> &contenders) {
     std::vector<Record> records(contenders.size());
+    const auto rounds = size_t(state.max_iterations);
+    const size_t least_turns = std::max<size_t>(3, rounds / 4);
+    const double allowance = allowance_seconds * double(rounds);
     while (state.KeepRunning()) {
         for (size_t i = 0; i < records.size(); i++)
-            if (records[i].seconds.size() < least_turns || records[i].spent < allowance_seconds)
+            if (records[i].seconds.size() < least_turns || records[i].spent < allowance)
                 records[i].take_turn(contenders[i].call);
         state.SetIterationTime(records[0].seconds.back());
     }

@@ -71,38 +71,25 @@ class Results:
     context: dict[str, Any]
 
 
+def parse_case(run: dict[str, Any], l2_bytes: int) -> Case:
+    suite, op, fusion, dtype, isa, threads, variant, shape_set, shape, *_ = run["name"].split("/")
+    numbers = {key: value for key, value in run.items() if isinstance(value, float)}
+    return Case(
+        suite, op, fusion, dtype, isa, threads, variant, shape_set, shape, numbers, l2_bytes
+    )
+
+
 def read(paths: list[Path]) -> Results:
     results = Results([], [], {})
     for path in paths:
         data = json.loads(path.read_text())
         results.context |= data["context"]
-        l2_bytes = max(
-            cache["size"] for cache in data["context"]["caches"] if cache["level"] <= 2
-        )
+        l2_bytes = max(cache["size"] for cache in data["context"]["caches"] if cache["level"] <= 2)
         for run in data["benchmarks"]:
             if run.get("error_occurred"):
                 results.problems.append(f"{run['name']}: {run['error_message']}")
             elif run["run_type"] == "iteration":
                 if "page_faults" in run:
-                    results.problems.append(
-                        f"{run['name']}: a contender took page faults"
-                    )
-                suite, op, fusion, dtype, isa, threads, variant, *rest = run[
-                    "name"
-                ].split("/")
-                numbers = {
-                    key: value for key, value in run.items() if isinstance(value, float)
-                }
-                names = (
-                    suite,
-                    op,
-                    fusion,
-                    dtype,
-                    isa,
-                    threads,
-                    variant,
-                    rest[0],
-                    rest[1],
-                )
-                results.cases.append(Case(*names, numbers, l2_bytes))
+                    results.problems.append(f"{run['name']}: a contender took page faults")
+                results.cases.append(parse_case(run, l2_bytes))
     return results

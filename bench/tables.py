@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from statistics import geometric_mean, median
+from typing import Any
 
 from results import Case
 
 LIMIT_TARGET = 1.25
+SWEEP_TARGET = 2
 SMALL_BYTES = 64 * 1024
 
 
@@ -127,75 +129,81 @@ def worst_first(
 
 
 def distance_by_operation(cases: list[Case]) -> str:
-    def row(name: str, group: list[Case]) -> list[str]:
-        by_dtype = grouped(group, lambda case: case.dtype)
-        distances = (
-            [case.over("limit") for case in by_dtype.get(dtype, [])] for dtype in dtypes
-        )
+    def name(case: Case) -> str:
+        if case.suite == "sweep_python":
+            return f"{case.op}, {case.variant}"
+        return case.op if case.fusion == "none" else f"+ {case.fusion}"
+
+    def row(group: list[Case]) -> list[str]:
+        by_dtype = ([case.over("limit") for case in group if case.dtype == d] for d in dtypes)
         return [
-            name,
-            *(f"{median(d):.2f} / {max(d):.2f}" if d else "-" for d in distances),
+            name(group[0]),
+            *(f"{median(d):.2f} / {max(d):.2f}" if d else "-" for d in by_dtype),
+            f"{sum(case.over('limit') > SWEEP_TARGET for case in group)} of {len(group)}",
         ]
 
     dtypes = list(grouped(cases, lambda case: case.dtype))
-    groups = grouped(
-        cases, lambda case: case.op if case.fusion == "none" else f"+ {case.fusion}"
-    )
-    return table(
-        ["÷ limit: median / worst", *dtypes], (row(*item) for item in groups.items())
-    )
+    header = ["÷ limit: median / worst", *dtypes, f"over {SWEEP_TARGET}×"]
+    return table(header, map(row, grouped(cases, name).values()))
 
 
-def all_tables(cases: list[Case], count: int) -> dict[str, str]:
-    """By name. Rankings show the `count` worst cases."""
-    raced = [case for case in cases if case.has_peers]
-    paired = [case for case in cases if "neighbour" in case.numbers]
-    swept = [case for case in cases if case.suite.startswith("sweep")]
-    small = [
-        case
-        for case in swept
-        if "limit" in case.numbers and case.tensor_bytes < SMALL_BYTES
-    ]
-    large = [
-        case
-        for case in swept
-        if "limit" in case.numbers and case.tensor_bytes >= SMALL_BYTES
-    ]
-    by_set = grouped(raced, lambda case: f"{case.suite}-{case.shape_set}")
+def sweep_tables(name: str, cases: list[Case], count: int) -> dict[str, str]:
+    """Large tensors by their distance from the limit, small ones by the call's overhead."""
+    limited = [case for case in cases if "limit" in case.numbers]
+    small = [case for case in limited if case.tensor_bytes < SMALL_BYTES]
+    large = [case for case in limited if case.tensor_bytes >= SMALL_BYTES]
+    wide = [case for case in cases if "limit" not in case.numbers and case.sizes[1] >= 64]
+
+    def overhead(case: Case) -> float:
+        return (case.numbers["bnorm"] - case.numbers["limit"]) * 1e6
+
+    def per_channel(case: Case) -> float:
+        return case.numbers["bnorm"] * 1e9 / case.sizes[1]
+
+    return {
+        f"{name}-large": worst_first(large, "÷ limit", lambda case: case.over("limit"), count),
+        f"{name}-small": worst_first(small, "µs over the limit", overhead, count),
+        f"{name}-per-channel": worst_first(wide, "ns per channel", per_channel, count // 3),
+        name: distance_by_operation(large),
+    }
+
+
+def peer_tables(cases: list[Case]) -> dict[str, str]:
+    if not cases:
+        return {}
+    by_set = grouped(cases, lambda case: f"{case.suite}-{case.shape_set}")
     tables = {
         name: against_peers(sorted(group, key=lambda case: (case.setting, case.op)))
         for name, group in by_set.items()
     }
-    return tables | {
-        "losses": against_peers(
-            sorted(
-                (case for case in raced if case.speedup < 1),
-                key=lambda case: case.speedup,
-            )
-        ),
-        "summary": summary(raced),
+    losses = sorted((case for case in cases if case.speedup < 1), key=lambda case: case.speedup)
+    return tables | {"losses": against_peers(losses) or "None.", "summary": summary(cases)}
+
+
+def machine(context: dict[str, Any]) -> str:
+    caches = ", ".join(
+        f"L{cache['level']} {cache['size'] // 1024} KiB"
+        for cache in context["caches"]
+        if cache["type"] != "Instruction"
+    )
+    facts = {"CPU": context.get("cpu", "unknown"), "cores": context["num_cpus"], "caches": caches}
+    names = {"bnorm": "bnorm", "onednn": "oneDNN", "pytorch": "PyTorch", "seed": "seed"}
+    facts |= {name: context[key] for key, name in names.items() if key in context}
+    return table(list(facts), [[str(fact) for fact in facts.values()]])
+
+
+def all_tables(cases: list[Case], count: int) -> dict[str, str]:
+    """Those that have rows, by name. Rankings show the `count` worst cases."""
+    paired = [case for case in cases if "neighbour" in case.numbers]
+    in_c = [case for case in cases if case.suite in ("sweep", "sweep_fused")]
+    in_python = [case for case in cases if case.suite == "sweep_python"]
+    tables = {
+        **peer_tables([case for case in cases if case.has_peers]),
         "cliffs-worst": worst_first(
             paired, "÷ neighbour", lambda case: case.numbers["per_line"], count
         ),
         "cliffs": neighbours(paired),
-        "sweep-large": worst_first(
-            large, "÷ limit", lambda case: case.over("limit"), count
-        ),
-        "sweep-small": worst_first(
-            small,
-            "µs over the limit",
-            lambda case: (case.numbers["bnorm"] - case.numbers["limit"]) * 1e6,
-            count,
-        ),
-        "sweep-per-channel": worst_first(
-            (
-                case
-                for case in swept
-                if "limit" not in case.numbers and case.sizes[1] >= 64
-            ),
-            "ns per channel",
-            lambda case: case.numbers["bnorm"] * 1e9 / case.sizes[1],
-            count // 3,
-        ),
-        "sweep": distance_by_operation(large),
+        **sweep_tables("sweep", in_c, count),
+        **sweep_tables("python", in_python, count),
     }
+    return {name: text for name, text in tables.items() if text}

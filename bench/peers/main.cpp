@@ -1,5 +1,6 @@
 // bnorm against oneDNN and ATen, in one process.
 #include "../driver.hpp"
+#include "../limit.hpp"
 #include "peers.hpp"
 
 #include <benchmark/benchmark.h>
@@ -160,6 +161,7 @@ void against_peers(benchmark::State &state, const Case &spec) {
     Statistics statistics(problem);
     const Job job = describe(problem, statistics);
     std::vector<Contender> contenders = bnorm_and_limit(problem);
+    if (needs_second_read(spec)) contenders.push_back({"one_read", memory_limit(problem, false)});
     const auto ours = sample_outputs(problem, contenders[0].call);
     for (const Contender &peer : peers_for(job)) {
         check_agreement(problem, ours, peer);
