@@ -2,7 +2,7 @@
 # file, so every line is a plain KEY = words.
 
 # For every source, after the host's flags, whose -ffast-math or -Ofast they undo.
-BNORM_FLAGS = -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math
+BNORM_FLAGS = -O2 -ftree-vectorize -fno-fast-math -ffp-contract=off -fno-math-errno -fno-trapping-math
 
 BNORM_ISAS_x86_64 = avx2 avx512
 BNORM_FLAGS_x86_64_avx2 = -mavx2 -mfma -mf16c

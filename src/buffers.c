@@ -92,9 +92,10 @@ NEVER_INLINE size_t set_strides(bnorm_view *view, const bnorm_shape *shape, bnor
     const size_t size = bnorm_dtype_size(shape->dtype);
     /* The stride of an axis of length 1 is ignored, so that equal layouts have equal strides. */
     if (strides.channel && shape->channels > 1) view->channel = strides.channel;
+    const size_t plane = strides.channel && shape->outer > 1 ? strides.channel : view->channel;
     view->outer = strides.outer && shape->outer > 1
                       ? strides.outer
-                      : bnorm_saturating_product(shape->channels, view->channel);
+                      : bnorm_saturating_product(shape->channels, plane);
     const size_t rows = bnorm_saturating_product(shape->outer - 1, view->outer);
     const size_t channels = bnorm_saturating_product(shape->channels - 1, view->channel);
     if (max_size(rows, channels) > PTRDIFF_MAX / size) return SIZE_MAX;

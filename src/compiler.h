@@ -11,10 +11,12 @@
 #define ALWAYS_INLINE static __forceinline
 #define NEVER_INLINE static __declspec(noinline)
 #define UNROLLED
+#define PREFETCH_FOR_WRITING(address) ((void)(address))
 #else
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define NEVER_INLINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 8")
+#define PREFETCH_FOR_WRITING(address) __builtin_prefetch(address, 1)
 #endif
 
 #include <stddef.h>

@@ -34,13 +34,15 @@ typedef struct bnorm_view {
     size_t outer, channel; /* strides in elements, with the defaults filled in */
 } bnorm_view;
 
-/* How a tensor is walked and cut. Whatever decides the order of a sum (by_columns, fold, seed and
- * slabs) follows from shape and strides alone, which is what makes the bits repeatable. */
+/* How a tensor is walked and cut. Whatever decides the order of a sum (by_columns, fold, seed,
+ * sum_band and slabs) follows from shape and strides alone, which is what makes the bits
+ * repeatable. */
 typedef struct bnorm_plan {
     bool by_columns; /* vectors run along whole rows of channels*inner, not along one plane */
     bool stream;     /* the outputs would not stay in the cache anyway */
     size_t fold;     /* dense rows that are taken as one wider row; a power of two */
-    size_t band;     /* rows that an elementwise kernel writes side by side */
+    size_t sum_band; /* rows that are summed side by side */
+    size_t map_band; /* rows that are written side by side */
     size_t seed;     /* values per channel that give the moments their first centre */
     size_t group;    /* the most channels in a tile */
     size_t slabs;    /* pieces that the values of a channel are cut into; a power of two */
@@ -74,12 +76,15 @@ typedef struct bnorm_terms {
     const double *mean, *invstd;  /* NULL: from the layer's running statistics */
     const double *slope, *offset; /* NULL: frozen statistics, dx = weight*invstd*g */
     const void *prepared;         /* optional: what `prepare` made, for all of the layer */
+    /* Optional, for one channel that the scalar table takes over in backward: the centre, scale and
+     * shift, of the parameter type, from which the vectors computed z in forward. */
+    const void *forward;
 } bnorm_terms;
 
 /* The scratch that a kernel is given holds BNORM_KERNEL_SUMS double arrays and BNORM_FACTORS arrays
  * of the parameter type at channel_pitch, then at column_pitch BNORM_KERNEL_SUMS more, and the
- * factors again if a channel has several columns. */
-enum { BNORM_KERNEL_SUMS = 2, BNORM_FACTORS = 7, BNORM_PREPARED_FACTORS = 3 };
+ * factors again if a channel has several columns. By planes, column_pitch is channel_pitch. */
+enum { BNORM_KERNEL_SUMS = 2, BNORM_FACTORS = 8, BNORM_PREPARED_FACTORS = 3 };
 
 /* Elements in a scratch array for `count` values: a whole vector may be read from the last. */
 static inline size_t bnorm_pitch(size_t count) {

@@ -34,7 +34,7 @@ endforeach
 
 # A parent project's language and optimization levels do not apply.
 common = {'dependencies': dependencies, 'gnu_symbol_visibility': 'hidden',
-          'override_options': ['c_std=c11', 'optimization=3']}
+          'override_options': ['c_std=c11', 'optimization=2']}
 
 tables = []
 foreach isa : isas + ['scalar']

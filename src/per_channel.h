@@ -42,13 +42,13 @@ static bool update_running(const bnorm_layer *layer, size_t first, size_t channe
 
     real *restrict running_mean = (real *)layer->running_mean + first;
     real *restrict running_var = (real *)layer->running_var + first;
-    int all_moved = 1;
+    real_flag all_moved = 1;
     for (size_t c = 0; c < channels; c++) {
         const real old_mean = running_mean[c], old_var = running_var[c];
         const real new_mean = (real)(weighted(keep, old_mean) + take * mean[c]);
         const real new_var = (real)(weighted(keep, old_var) + take_m2 * m2[c]);
-        const int moves = (REAL_FUNCTION(fabs)(new_mean) <= REAL_MAX) &
-                          (REAL_FUNCTION(fabs)(new_var) <= REAL_MAX);
+        const real_flag moves = (REAL_FUNCTION(fabs)(new_mean) <= REAL_MAX) &
+                                (REAL_FUNCTION(fabs)(new_var) <= REAL_MAX);
         running_mean[c] = moves ? new_mean : old_mean;
         running_var[c] = moves ? new_var : old_var;
         all_moved &= moves;
@@ -75,17 +75,23 @@ static bool pool_with_running(const bnorm_layer *layer, size_t first, size_t cha
     return finite;
 }
 
+static inline void scale_both(double *first, double *second, double factor) {
+    *first *= factor;
+    *second *= factor;
+}
+
 /* Turns the gradient's sums into the offset and the slope of dx, in place. */
 static void sums_to_terms(const bnorm_layer *layer, size_t first, size_t channels,
                           const double *restrict invstd, double *restrict gradient,
                           double *restrict gradient_by_xhat, double count) {
     const real *weight = params_from(layer->weight, first);
     const double per_value = -1 / count;
-    for (size_t c = 0; c < channels; c++) {
-        const double factor = (weight ? weight[c] : 1) * invstd[c] * per_value;
-        gradient[c] *= factor;
-        gradient_by_xhat[c] *= factor;
-    }
+    if (weight)
+        for (size_t c = 0; c < channels; c++)
+            scale_both(&gradient[c], &gradient_by_xhat[c], weight[c] * invstd[c] * per_value);
+    else
+        for (size_t c = 0; c < channels; c++)
+            scale_both(&gradient[c], &gradient_by_xhat[c], invstd[c] * per_value);
 }
 
 static void load_params(const void *params, size_t first, size_t channels,

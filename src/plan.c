@@ -1,28 +1,37 @@
 #include "plan.h"
-#include <stdlib.h>
-static size_t tune(const char *name, size_t otherwise) {
-    const char *v = getenv(name);
-    return v ? strtoul(v, 0, 10) : otherwise;
-}
-#define TUNE(name, value)                                                                          \
-    static size_t name;                                                                            \
-    __attribute__((constructor)) static void init_##name(void) { name = tune(#name, value); }
-/*TUNABLES*/
-TUNE(CORE_CACHE_BYTES, 256 << 10)
-TUNE(SHARED_CACHE_BYTES, 32 << 20)
-TUNE(MIN_TASK_BYTES, 128 << 10)
-TUNE(MIN_SLAB_BYTES, 128 << 10)
-TUNE(MIN_SLAB_VALUES, 256)
-TUNE(MAX_COLUMNS, 1024)
-TUNE(STACK_COLUMNS, 256)
-TUNE(SHORT_PLANE, 64)
-TUNE(MANY_ROWS, 8)
-TUNE(MANY_GROUPS, 16)
-TUNE(BAND, 8)
-TUNE(FAR_BAND, 1)
-TUNE(MIN_RUN_BYTES, 2048)
-TUNE(WIDE, 64)
-/*END*/
+
+/* What is assumed of the caches: a core has one to itself, and a part of the last level. */
+enum {
+    CORE_CACHE_BYTES = 512 << 10,
+    SHARED_CACHE_BYTES = 24 << 20,
+    GROUP_BYTES = 128 << 10, /* of each tensor, so that all of a call's fit in the core's cache */
+    MIN_RUN_BYTES = 8 << 10, /* read in one piece, for the prefetchers to get going */
+};
+
+/* What it takes to repay a thread, or a slab. */
+enum {
+    MIN_TASK_BYTES = 128 << 10,
+    MIN_SLAB_BYTES = 64 << 10,
+    MIN_SLAB_VALUES = 128,
+    MANY_GROUPS = 16, /* enough for the threads to share */
+};
+
+/* The sizes of tiles, and the shapes that they suit. */
+enum {
+    COLUMNS = 1024,
+    TALL_COLUMNS = 4096,
+    TALL_ROWS = 128,
+    PLANES = 256,
+    NARROW_COLUMNS = 64,
+    TINY_PLANE = 7,   /* always taken as columns */
+    SHORT_PLANE = 64, /* taken as columns if there are a few rows */
+    FEW_ROWS = 8,
+    MANY_ROWS = 1024,
+    SEED_ROWS = 8,
+    SEED_VALUES = 256,
+    READ_STREAMS = 8, /* that a core fetches at full speed, over all inputs */
+    FAR_BAND = 2,     /* rows written side by side beyond the core's cache */
+};
 
 /* What all of a job's tensors have in common. */
 typedef struct layout {
@@ -46,17 +55,27 @@ static layout common_layout(const bnorm_job *job) {
     return common;
 }
 
-/* Narrow rows are folded until they fill whole vectors, while enough rows remain to pay for it. */
-static size_t choose_fold(size_t rows, size_t width, size_t wanted) {
+/* Narrow rows are folded until they fill whole vectors, and further while many rows remain: each
+ * column has a cost of its own. */
+static size_t choose_fold(size_t rows, size_t width) {
     size_t fold = 1;
-    while ((fold * width < wanted || fold * width % BNORM_MAX_LANES) &&
-           2 * fold * width <= MAX_COLUMNS && 2 * fold * MANY_ROWS <= rows)
-        fold *= 2;
+    for (; 2 * fold * width <= COLUMNS; fold *= 2) {
+        const bool narrow = fold * width < NARROW_COLUMNS || fold * width % BNORM_MAX_LANES;
+        if (rows / 2 < fold * (narrow ? FEW_ROWS : MANY_ROWS)) break;
+    }
     return fold;
 }
 
+/* A group of a few rows stays in the cache. Where none would, the longest runs are the fastest. */
+static size_t most_columns(size_t rows) { return rows < TALL_ROWS ? COLUMNS : TALL_COLUMNS; }
+
+/* Slabs and their number grow together: each has a cost of its own, in finding a centre. */
 static size_t most_slabs(size_t values, size_t bytes) {
-    return min_size(BNORM_MAX_SLABS, min_size(values / MIN_SLAB_VALUES, bytes / MIN_SLAB_BYTES));
+    size_t slabs = 1;
+    while (slabs < BNORM_MAX_SLABS && values / (2 * slabs) >= MIN_SLAB_VALUES &&
+           bytes / (2 * slabs) >= 2 * slabs * MIN_SLAB_BYTES)
+        slabs *= 2;
+    return slabs;
 }
 
 static size_t most_tasks(size_t threads, size_t traffic) {
@@ -68,31 +87,34 @@ static size_t most_tasks(size_t threads, size_t traffic) {
 static size_t choose_slabs(const bnorm_shape *shape, const bnorm_plan *plan) {
     if (shape->channels >= MANY_GROUPS * plan->group) return 1;
     const size_t values = shape->outer * shape->inner;
-    const size_t most = most_slabs(plan->by_columns ? shape->outer : values,
-                                   values * plan->group * bnorm_dtype_size(shape->dtype));
-    size_t slabs = 1;
-    while (2 * slabs <= most) slabs *= 2;
-    return slabs;
+    return most_slabs(plan->by_columns ? shape->outer : values,
+                      values * plan->group * bnorm_dtype_size(shape->dtype));
 }
 
-static void plan_columns(bnorm_plan *plan, const bnorm_shape *shape, bool dense, size_t bytes) {
-    const size_t width = shape->channels * shape->inner;
-    const bool small = bytes <= CORE_CACHE_BYTES;
-    const size_t columns = small ? STACK_COLUMNS : MAX_COLUMNS;
-    if (dense) plan->fold = choose_fold(shape->outer, width, small ? WIDE : MAX_COLUMNS / 2);
-    plan->group = width <= columns || plan->fold > 1 ? shape->channels : columns / shape->inner;
-    plan->seed = 2 * MANY_ROWS * plan->fold * shape->inner;
+/* Groups of nearly equal size, with at most `most` channels. */
+static size_t even_group(size_t channels, size_t most) {
+    if (channels <= most) return channels;
+    const size_t even = divide_up(channels, divide_up(channels, most));
+    return min_size(most, round_up(even, 4 * BNORM_MAX_LANES));
+}
+
+static void plan_columns(bnorm_plan *plan, const bnorm_shape *shape, bool dense) {
+    const size_t width = shape->channels * shape->inner, columns = most_columns(shape->outer);
+    if (dense) plan->fold = choose_fold(shape->outer, width);
+    plan->group =
+        width <= columns ? shape->channels : even_group(shape->channels, columns / shape->inner);
+    plan->seed = SEED_ROWS * plan->fold * shape->inner;
 }
 
 static void plan_planes(bnorm_plan *plan, const bnorm_shape *shape, size_t size, bool sums) {
-    size_t group = STACK_COLUMNS;
+    size_t group = PLANES;
     if (sums) {
         const size_t plane_bytes = shape->inner * size;
-        group = max_size(CORE_CACHE_BYTES / 2 / (shape->outer * plane_bytes),
+        group = max_size(GROUP_BYTES / (shape->outer * plane_bytes),
                          divide_up(MIN_RUN_BYTES, plane_bytes));
     }
-    plan->group = min_size(min_size(group, STACK_COLUMNS), shape->channels);
-    plan->seed = 256;
+    plan->group = min_size(min_size(group, PLANES), shape->channels);
+    plan->seed = SEED_VALUES;
 }
 
 void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
@@ -109,13 +131,14 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     const size_t traffic = min_size(bytes, SIZE_MAX / BNORM_ROLES) * common.tensors;
     bnorm_plan *plan = &job->plan;
     plan->stream = traffic > SHARED_CACHE_BYTES;
-    plan->band = plan->stream ? 1 : traffic > 2 * CORE_CACHE_BYTES ? FAR_BAND : BAND;
+    plan->sum_band = job->tensors[BNORM_DY].data ? READ_STREAMS / 2 : READ_STREAMS;
+    plan->map_band = traffic > CORE_CACHE_BYTES ? FAR_BAND : plan->sum_band;
     plan->fold = 1;
     plan->by_columns =
         common.dense_rows &&
-        (shape->inner < 8 || (shape->inner <= SHORT_PLANE && shape->outer >= MANY_ROWS));
+        (shape->inner <= TINY_PLANE || (shape->inner <= SHORT_PLANE && shape->outer >= FEW_ROWS));
     if (plan->by_columns)
-        plan_columns(plan, shape, common.dense, bytes);
+        plan_columns(plan, shape, common.dense);
     else
         plan_planes(plan, shape, size, sums);
 
@@ -126,8 +149,8 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     else
         plan->tasks = plan->fold > 1 ? 1 : min_size(plan->tasks, shape->channels);
     plan->channel_pitch = bnorm_pitch(plan->group);
-    plan->column_pitch =
-        plan->by_columns ? bnorm_pitch(plan->group * shape->inner * plan->fold) : 0;
+    plan->column_pitch = plan->by_columns ? bnorm_pitch(plan->group * shape->inner * plan->fold)
+                                          : plan->channel_pitch;
 }
 
 size_t bnorm_pass_bytes(const bnorm_plan *plan) {
@@ -136,7 +159,8 @@ size_t bnorm_pass_bytes(const bnorm_plan *plan) {
 
 size_t bnorm_kernel_bytes(const bnorm_plan *plan, const bnorm_shape *shape) {
     const size_t size = bnorm_dtype_size(bnorm_param_dtype(shape->dtype));
-    const size_t spread_factors = plan->fold > 1 || shape->inner > 1 ? BNORM_FACTORS : 0;
+    const size_t spread_factors =
+        plan->fold > 1 || (plan->by_columns && shape->inner > 1) ? BNORM_FACTORS : 0;
     return plan->channel_pitch * (BNORM_KERNEL_SUMS * sizeof(double) + BNORM_FACTORS * size) +
            plan->column_pitch * (BNORM_KERNEL_SUMS + spread_factors) * size;
 }
@@ -153,7 +177,7 @@ size_t bnorm_scratch_bound(const bnorm_shape *shape, size_t threads) {
         .fold = 2,
         .slabs = most_slabs(values, bytes),
         .tasks = most_tasks(threads, min_size(bytes, SIZE_MAX / BNORM_ROLES) * BNORM_ROLES),
-        .channel_pitch = bnorm_pitch(min_size(shape->channels, MAX_COLUMNS)),
-        .column_pitch = bnorm_pitch(min_size(elements, MAX_COLUMNS))};
+        .channel_pitch = bnorm_pitch(min_size(shape->channels, most_columns(shape->outer))),
+        .column_pitch = bnorm_pitch(min_size(elements, most_columns(shape->outer)))};
     return bnorm_scratch_bytes(&largest, shape);
 }

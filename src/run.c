@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { STACK_SCRATCH_BYTES = 22 << 10 };
+enum { STACK_SCRATCH_BYTES = 23 << 10 };
 
 typedef struct schedule {
     const bnorm_job *job;

@@ -21,13 +21,16 @@ typedef float element;
 #define TABLE_OF(isa) bnorm_##isa##_f32
 #endif
 
+/* A flag as wide as the values lets a loop that tests them vectorize without shuffles. */
 #if defined(BNORM_TABLE_F64)
 typedef double real;
+typedef int64_t real_flag;
 #define REAL_MIN DBL_MIN
 #define REAL_MAX DBL_MAX
 #define REAL_FUNCTION(name) name
 #else
 typedef float real;
+typedef int32_t real_flag;
 #define REAL_MIN FLT_MIN
 #define REAL_MAX FLT_MAX
 #define REAL_FUNCTION(name) name##f

@@ -17,7 +17,7 @@ typedef __m256 vec;
 #define SLEEF(name, ulps) Sleef_##name##f8_##ulps##avx2
 #endif
 typedef vec mask;
-enum { LANES = sizeof(vec) / sizeof(real), HAS_STREAMING = 1 };
+enum { LANES = sizeof(vec) / sizeof(real), REGISTERS = 16, HAS_STREAMING = 1 };
 
 ALWAYS_INLINE vec splat(real value) { return OP(set1)(value); }
 ALWAYS_INLINE vec load_reals(const real *from) { return OP(loadu)(from); }

@@ -20,7 +20,7 @@ typedef __mmask16 mask;
 #define COMPARE _mm512_cmp_ps_mask
 #define SLEEF(name, ulps) Sleef_##name##f16_##ulps##avx512f
 #endif
-enum { LANES = sizeof(vec) / sizeof(real), HAS_STREAMING = 1 };
+enum { LANES = sizeof(vec) / sizeof(real), REGISTERS = 32, HAS_STREAMING = 1 };
 
 ALWAYS_INLINE vec splat(real value) { return OP(set1)(value); }
 ALWAYS_INLINE vec load_reals(const real *from) { return OP(loadu)(from); }

@@ -22,7 +22,7 @@ typedef uint32x4_t mask;
 #endif
 #endif
 /* ARM cores notice a stream of stores by themselves. */
-enum { LANES = sizeof(vec) / sizeof(real), HAS_STREAMING = 0 };
+enum { LANES = sizeof(vec) / sizeof(real), REGISTERS = 4 * sizeof(void *), HAS_STREAMING = 0 };
 
 ALWAYS_INLINE vec splat(real value) { return OP(dupq_n)(value); }
 ALWAYS_INLINE vec load_reals(const real *from) { return OP(ld1q)(from); }

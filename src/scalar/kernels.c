@@ -21,6 +21,7 @@ static inline void add(sum *to, double value) {
 typedef struct channel {
     double mean, invstd, weight, bias, threshold, slope, offset;
     bool frozen;
+    const real *forward;
     sum first, second;
 } channel;
 
@@ -65,7 +66,8 @@ static channel start_channel(const bnorm_job *job, const bnorm_tile *tile, const
                      .threshold = param_at(job->threshold, index, 0),
                      .slope = terms->slope ? terms->slope[c] : 0,
                      .offset = terms->slope ? terms->offset[c] : 0,
-                     .frozen = !terms->slope};
+                     .frozen = !terms->slope,
+                     .forward = terms->forward};
 }
 
 static inline double normalized(const bnorm_job *job, const channel *state, position at) {
@@ -73,6 +75,11 @@ static inline double normalized(const bnorm_job *job, const channel *state, posi
 }
 
 static inline double before_activation(const bnorm_job *job, const channel *state, position at) {
+    /* Only forward's own roundings land on its side of a kink. */
+    const real *f = state->forward;
+    if (f)
+        return REAL_FUNCTION(fma)((real)value_at(job, BNORM_X, at) - f[0], f[1], f[2]) +
+               (real)value_at(job, BNORM_RESIDUAL, at);
     return state->weight * normalized(job, state, at) + state->bias +
            value_at(job, BNORM_RESIDUAL, at);
 }

@@ -1,7 +1,7 @@
 /* A tile's per-channel numbers in the vectors' own precision, and whether that is enough:
  *   d = x - centre;  xhat = d*invstd + a constant;  z = d*scale + shift;
  *   dx = g*scale + d*slope + offset
- * The centre is the mean rounded to `real`; what it leaves out goes into shift and offset. */
+ * The centre is the mean rounded to `real`; what is left out goes into shift and offset. */
 #ifndef BNORM_VECTOR_FACTORS_H
 #define BNORM_VECTOR_FACTORS_H
 
@@ -9,7 +9,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { CENTRE, SCALE, SHIFT, INVSTD, SLOPE, OFFSET, THRESHOLD };
+enum { CENTRE, SCALE, SHIFT, INVSTD, SLOPE, OFFSET, THRESHOLD, LEFT_OUT };
 
 /* Factors within this of 1 cannot overflow a product whose final result does not. */
 #if defined(BNORM_TABLE_F64)
@@ -30,17 +30,17 @@ static inline real *factor(factor_arrays arrays, int which) {
 
 /* A kernel's scratch, as kernels.h lays it out. */
 typedef struct workspace {
-    double *sums[BNORM_KERNEL_SUMS];
+    double *totals[BNORM_KERNEL_SUMS];
     factor_arrays by_channel;
-    real *column_sums[BNORM_KERNEL_SUMS];
+    real *sums[BNORM_KERNEL_SUMS];
     factor_arrays by_column;
 } workspace;
 
 static inline workspace lay_out(const bnorm_plan *plan, void *scratch) {
-    double *sums = scratch;
-    real *factors = (real *)(sums + BNORM_KERNEL_SUMS * plan->channel_pitch);
+    double *totals = scratch;
+    real *factors = (real *)(totals + BNORM_KERNEL_SUMS * plan->channel_pitch);
     real *columns = factors + BNORM_FACTORS * plan->channel_pitch;
-    return (workspace){{sums, sums + plan->channel_pitch},
+    return (workspace){{totals, totals + plan->channel_pitch},
                        {factors, plan->channel_pitch},
                        {columns, columns + plan->column_pitch},
                        {columns + BNORM_KERNEL_SUMS * plan->column_pitch, plan->column_pitch}};
@@ -78,16 +78,16 @@ static inline const real *params_or(const real *given, real otherwise, size_t ch
     return spare;
 }
 
+/* The sum is finite only if both are. */
 static inline int are_safe(real weight, real invstd, real centre, real scale, real shift) {
-    return is_safe_invstd(invstd) & (is_safe(scale) | (weight == 0)) & is_finite(centre) &
-           is_finite(shift);
+    return is_safe_invstd(invstd) & (is_safe(scale) | (weight == 0)) & is_finite(centre + shift);
 }
 
 static bool narrow_running(size_t channels, const real *restrict weight, const real *restrict bias,
                            const real *restrict mean, const real *restrict var, real eps,
                            real *restrict centre, real *restrict scale, real *restrict shift,
                            real *restrict invstd) {
-    int safe = 1;
+    real_flag safe = 1;
     for (size_t c = 0; c < channels; c++) {
         centre[c] = mean[c];
         invstd[c] = inverse_root(var[c] + eps);
@@ -99,38 +99,41 @@ static bool narrow_running(size_t channels, const real *restrict weight, const r
     return safe;
 }
 
-static bool narrow_batch(size_t channels, const real *restrict weight, const real *restrict bias,
-                         const double *restrict mean, const double *restrict exact_invstd,
-                         real *restrict centre, real *restrict scale, real *restrict shift,
-                         real *restrict invstd) {
-    int safe = 1;
+static void narrow_statistics(size_t channels, const double *restrict mean,
+                              const double *restrict exact_invstd, real *restrict centre,
+                              real *restrict left_out, real *restrict invstd) {
     for (size_t c = 0; c < channels; c++) {
         centre[c] = (real)mean[c];
+        left_out[c] = (real)(mean[c] - centre[c]);
         invstd[c] = (real)exact_invstd[c];
+    }
+}
+
+static bool narrow_affine(size_t channels, const real *restrict weight, const real *restrict bias,
+                          const real *restrict centre, const real *restrict left_out,
+                          const real *restrict invstd, real *restrict scale, real *restrict shift) {
+    real_flag safe = 1;
+    for (size_t c = 0; c < channels; c++) {
         scale[c] = weight[c] * invstd[c];
-        shift[c] = bias[c] - (real)(mean[c] - centre[c]) * scale[c];
+        shift[c] = bias[c] - left_out[c] * scale[c];
         safe &= are_safe(weight[c], invstd[c], centre[c], scale[c], shift[c]);
     }
     return safe;
 }
 
 static bool narrow_gradient_terms(size_t channels, const bnorm_terms *terms,
-                                  const real *restrict centre, const real *restrict invstd,
+                                  const real *restrict left_out, const real *restrict invstd,
                                   real *restrict slope, real *restrict offset) {
-    const double *restrict mean = terms->mean, *restrict by_xhat = terms->slope;
-    const double *restrict exact_offset = terms->offset;
-    int64_t underflow = 0;
-    int safe = 1;
+    const double *restrict exact_slope = terms->slope, *restrict exact_offset = terms->offset;
+    real_flag safe = 1;
     for (size_t c = 0; c < channels; c++) {
-        const double by_deviation = by_xhat[c] * invstd[c];
-        const double left_out = mean ? mean[c] - centre[c] : 0;
-        slope[c] = (real)by_deviation;
-        offset[c] = (real)(exact_offset[c] - by_deviation * left_out);
-        underflow |= (fabs(by_deviation) < REAL_MIN) & (by_xhat[c] != 0);
-        safe &= (REAL_FUNCTION(fabs)(slope[c]) <= SAFE_RANGE) &
-                (REAL_FUNCTION(fabs)(offset[c]) <= SAFE_RANGE);
+        const real by_xhat = (real)exact_slope[c];
+        slope[c] = by_xhat * invstd[c];
+        offset[c] = (real)exact_offset[c] - slope[c] * left_out[c];
+        safe &=
+            (is_safe(slope[c]) | (by_xhat == 0)) & (REAL_FUNCTION(fabs)(offset[c]) <= SAFE_RANGE);
     }
-    return safe && !underflow;
+    return safe;
 }
 
 /* Fills the factors of `channels` channels from `first` on. False if one of them needs doubles. */
@@ -138,23 +141,31 @@ static bool narrow_factors(const bnorm_job *job, size_t first, size_t channels,
                            const bnorm_terms *terms, factor_arrays out) {
     const bnorm_layer *layer = job->layer;
     real *centre = factor(out, CENTRE), *invstd = factor(out, INVSTD);
+    real *left_out = factor(out, LEFT_OUT);
     const real *weight =
         params_or(params_from(layer->weight, first), 1, channels, factor(out, SLOPE));
     const real *bias = params_or(params_from(layer->bias, first), 0, channels, factor(out, OFFSET));
-    bool safe =
-        terms->mean
-            ? narrow_batch(channels, weight, bias, terms->mean, terms->invstd, centre,
-                           factor(out, SCALE), factor(out, SHIFT), invstd)
-            : narrow_running(channels, weight, bias, params_from(layer->running_mean, first),
-                             params_from(layer->running_var, first), (real)layer->eps, centre,
-                             factor(out, SCALE), factor(out, SHIFT), invstd);
-    if (safe && terms->slope)
-        safe = narrow_gradient_terms(channels, terms, centre, invstd, factor(out, SLOPE),
+    bool safe = false;
+    if (terms->mean) {
+        narrow_statistics(channels, terms->mean, terms->invstd, centre, left_out, invstd);
+        safe = narrow_affine(channels, weight, bias, centre, left_out, invstd, factor(out, SCALE),
+                             factor(out, SHIFT));
+    } else {
+        safe = narrow_running(channels, weight, bias, params_from(layer->running_mean, first),
+                              params_from(layer->running_var, first), (real)layer->eps, centre,
+                              factor(out, SCALE), factor(out, SHIFT), invstd);
+    }
+    if (safe && terms->slope) {
+        if (!terms->mean) memset(left_out, 0, channels * sizeof *left_out);
+        safe = narrow_gradient_terms(channels, terms, left_out, invstd, factor(out, SLOPE),
                                      factor(out, OFFSET));
+    }
     if (job->threshold) {
         const real *threshold = params_from(job->threshold, first);
+        real_flag numbers = 1;
+        for (size_t c = 0; c < channels; c++) numbers &= !isnan(threshold[c]);
         memcpy(factor(out, THRESHOLD), threshold, channels * sizeof(real));
-        for (size_t c = 0; c < channels; c++) safe &= !isnan(threshold[c]);
+        safe &= numbers;
     }
     return safe;
 }

@@ -30,8 +30,68 @@ static bnorm_tile next_block(const bnorm_tile *tile, size_t done, size_t values)
     return block;
 }
 
-/* Welford's update by blocks: each is summed about the mean of all before it. Only the first few
- * values are read twice, to find a centre that no single outlier can spoil. */
+/* Turns a block's sums into its mean's offset from the centre, and its m2. */
+static void sums_to_moments(size_t channels, double count, real *sum, real *squares) {
+    const vec per_value = splat((real)(-1 / count));
+    for (size_t c = 0; c < channels; c += LANES) {
+        const vec total = load_reals(sum + c), minus_offset = multiply(total, per_value);
+        const vec m2 = multiply_add(total, minus_offset, load_reals(squares + c));
+        store_reals(sum + c, subtract(splat(0), minus_offset));
+        /* Rounding may leave it just below 0. Cutting that off would hide an overflow too. */
+        store_reals(squares + c, magnitude(m2));
+    }
+}
+
+static void start_moments(size_t channels, const real *restrict centre, const real *restrict offset,
+                          const real *restrict block_m2, double *restrict mean,
+                          double *restrict m2) {
+    for (size_t c = 0; c < channels; c++) {
+        mean[c] = (double)centre[c] + offset[c];
+        m2[c] = block_m2[c];
+    }
+}
+
+/* Takes the mean so far as the centre of a block, and merges that into the moments. */
+static void merge_block(const bnorm_job *job, const bnorm_tile *block, const workspace *room,
+                        double before, double *restrict mean, double *restrict m2) {
+    real *centre = factor(room->by_channel, CENTRE), *offset = room->sums[0];
+    real *block_m2 = room->sums[1];
+    const double count = (double)(block->rows * block->inner), share = count / (before + count);
+    store_params(centre, 0, block->channels, mean);
+    reduce_tile(job, block, 0, room);
+    sums_to_moments(block->channels, count, offset, block_m2);
+    for (size_t c = 0; c < block->channels; c++)
+        bnorm_chan_merge(&mean[c], &m2[c], before, (centre[c] - mean[c]) + offset[c], block_m2[c],
+                         share);
+}
+
+/* Makes the centre the mean of the tile's first few values, which no single outlier can spoil, and
+ * gives their number. They are the only ones that are read twice. */
+static size_t seed_centre(const bnorm_job *job, const bnorm_tile *tile, const workspace *room) {
+    const size_t channels = tile->channels;
+    real *centre = factor(room->by_channel, CENTRE);
+    const bnorm_view *x = &job->tensors[BNORM_X];
+    const element *corner = element_at(x, tile->first_row, tile->first_channel, tile->first_inner);
+    const size_t whole = x->channel == 1 ? channels / LANES * LANES : 0;
+    for (size_t c = 0; c < whole; c += LANES)
+        store_reals(centre + c, load_elements(corner + c, LANES));
+    for (size_t c = whole; c < channels; c++)
+        store_reals(centre + c, load_elements(corner + c * x->channel, 1));
+
+    const size_t enough = job->plan.by_columns
+                              ? divide_up(tile->rows, GROWTH + 1) * tile->inner
+                              : round_up(divide_up(tile->rows * tile->inner, GROWTH + 1), LANES);
+    const bnorm_tile seed = next_block(tile, 0, min_size(job->plan.seed, enough));
+    reduce_tile(job, &seed, 0, room);
+    const size_t count = seed.rows * seed.inner;
+    const vec per_value = splat(1 / (real)count);
+    for (size_t c = 0; c < channels; c += LANES)
+        store_reals(centre + c,
+                    multiply_add(load_reals(room->sums[0] + c), per_value, load_reals(centre + c)));
+    return count;
+}
+
+/* Welford's update by blocks: each is summed about the mean of all before it. */
 static void moments(const bnorm_job *job, const bnorm_tile *tile, double *restrict mean,
                     double *restrict m2, void *scratch) {
     const size_t channels = tile->channels, values = tile->rows * tile->inner;
@@ -41,44 +101,14 @@ static void moments(const bnorm_job *job, const bnorm_tile *tile, double *restri
         return;
     }
     const workspace room = lay_out(&job->plan, scratch);
-    real *centre = factor(room.by_channel, CENTRE);
-    double *sum = room.sums[0], *squares = room.sums[1];
-
-    const bnorm_view *x = &job->tensors[BNORM_X];
-    const element *corner = element_at(x, tile->first_row, tile->first_channel, tile->first_inner);
-    if (x->channel == 1)
-        for (size_t c = 0; c < channels; c += LANES)
-            store_reals(centre + c, load_elements(corner + c, min_size(LANES, channels - c)));
-    else
-        for (size_t c = 0; c < channels; c++)
-            store_reals(centre + c, load_elements(corner + c * x->channel, 1));
-
-    const size_t unit = job->plan.by_columns ? tile->inner : LANES;
-    const size_t seed = min_size(job->plan.seed, round_up(divide_up(values, GROWTH + 1), unit));
-    bnorm_tile block = next_block(tile, 0, seed);
-    reduce_tile(job, &block, 0, &room, sum, squares);
-    size_t allowed = (GROWTH + 1) * block.rows * block.inner;
-    const double per_seed = 1 / (double)(block.rows * block.inner);
-    for (size_t c = 0; c < channels; c++) centre[c] = (real)(centre[c] + sum[c] * per_seed);
-
-    for (size_t done = 0; done < values; allowed = GROWTH * done) {
-        block = next_block(tile, done, allowed);
-        reduce_tile(job, &block, 0, &room, sum, squares);
-        const double count = (double)(block.rows * block.inner), per_value = 1 / count;
-        const double before = (double)done, share = count / (before + count);
-        for (size_t c = 0; c < channels; c++) {
-            const double offset = sum[c] * per_value, spread = squares[c] - sum[c] * offset;
-            const double block_m2 = spread < 0 ? 0 : spread;
-            if (done) {
-                bnorm_chan_merge(&mean[c], &m2[c], before, (centre[c] - mean[c]) + offset, block_m2,
-                                 share);
-            } else {
-                mean[c] = centre[c] + offset;
-                m2[c] = block_m2;
-            }
-        }
-        done += block.rows * block.inner;
-        for (size_t c = 0; done < values && c < channels; c++) centre[c] = (real)mean[c];
+    bnorm_tile block = next_block(tile, 0, (GROWTH + 1) * seed_centre(job, tile, &room));
+    size_t done = block.rows * block.inner;
+    reduce_tile(job, &block, 0, &room);
+    sums_to_moments(channels, (double)done, room.sums[0], room.sums[1]);
+    start_moments(channels, factor(room.by_channel, CENTRE), room.sums[0], room.sums[1], mean, m2);
+    for (; done < values; done += block.rows * block.inner) {
+        block = next_block(tile, done, GROWTH * done);
+        merge_block(job, &block, &room, (double)done, mean, m2);
     }
 
     if (all_finite(channels, m2)) return;
@@ -97,47 +127,81 @@ typedef struct request {
     void *scratch;
 } request;
 
+/* Moves the second sum from the centre to the mean. False if a sum is out of `real`'s range: those
+ * below `least` may be made of products that underflowed. */
+static bool finish_gradient_sums(size_t channels, const workspace *room, real least,
+                                 double *restrict gradient, double *restrict by_xhat) {
+    const real *restrict first = room->sums[0], *restrict second = room->sums[1];
+    const real *restrict left_out = factor(room->by_channel, LEFT_OUT);
+    const real *restrict invstd = factor(room->by_channel, INVSTD);
+    real_flag safe = 1;
+    for (size_t c = 0; c < channels; c++) {
+        const real moved = second[c] - left_out[c] * invstd[c] * first[c];
+        const real size = REAL_FUNCTION(fabs)(first[c]) + REAL_FUNCTION(fabs)(moved);
+        gradient[c] = first[c];
+        by_xhat[c] = moved;
+        safe &= is_safe_invstd(invstd[c]) & (size <= REAL_MAX) & ((size >= least) | (size == 0));
+    }
+    return safe;
+}
+
 static bool sum_gradient(const request *asked, const bnorm_tile *tile, const bnorm_terms *terms,
                          const workspace *room) {
+    const bnorm_job *job = asked->job;
     const size_t channels = tile->channels;
-    double *restrict gradient = asked->first, *restrict by_xhat = asked->second;
-    real *centre = factor(room->by_channel, CENTRE);
-    if (!asked->job->tensors[BNORM_X].data) {
+    const factor_arrays arrays = room->by_channel;
+    real *centre = factor(arrays, CENTRE), *left_out = factor(arrays, LEFT_OUT);
+    if (!job->tensors[BNORM_X].data) {
         /* dy stands in for x, and its deviations from 0 are the gradient. */
         memset(centre, 0, channels * sizeof *centre);
-        reduce_tile(asked->job, tile, 0, room, gradient, by_xhat);
-        return all_finite(channels, gradient);
+        reduce_tile(job, tile, 0, room);
+        load_params(room->sums[0], 0, channels, asked->first);
+        load_params(centre, 0, channels, asked->second);
+        return all_finite(channels, asked->first);
     }
-    reduce_tile(asked->job, tile, asked->features, room, gradient, by_xhat);
-    if (terms->mean)
-        for (size_t c = 0; c < channels; c++)
-            by_xhat[c] -= (terms->mean[c] - centre[c]) * terms->invstd[c] * gradient[c];
-    return all_finite(channels, gradient) && all_finite(channels, by_xhat);
+    if (!terms->mean) memset(left_out, 0, channels * sizeof *left_out);
+    if (terms->mean && !(asked->features & ACTIVATED))
+        narrow_statistics(channels, terms->mean, terms->invstd, centre, left_out,
+                          factor(arrays, INVSTD));
+    else if (!narrow_factors(job, tile->first_channel, channels, terms, arrays))
+        return false;
+    reduce_tile(job, tile, asked->features, room);
+    return finish_gradient_sums(channels, room, (real)(tile->rows * tile->inner) * REAL_MIN,
+                                asked->first, asked->second);
 }
 
 /* False, with no tensor written, if a channel of the tile needs doubles. */
 static bool try_vectors(const request *asked, const bnorm_tile *tile, const bnorm_terms *terms) {
     const bnorm_job *job = asked->job;
     const workspace room = lay_out(&job->plan, asked->scratch);
+    if (asked->first) return sum_gradient(asked, tile, terms, &room);
     factor_arrays arrays = room.by_channel;
     if (terms->prepared)
         arrays = (factor_arrays){(real *)terms->prepared + tile->first_channel,
                                  bnorm_pitch(job->shape.channels)};
     else if (!narrow_factors(job, tile->first_channel, tile->channels, terms, arrays))
         return false;
-    if (asked->first) return sum_gradient(asked, tile, terms, &room);
     map_tile(job, tile, asked->features, arrays, room.by_column);
     return true;
 }
 
 static void use_doubles(const request *asked, const bnorm_tile *tile, const bnorm_terms *terms) {
     const bnorm_kernels *scalar = &TABLE_OF(scalar);
-    if (asked->first)
-        scalar->gradient_sums(asked->job, tile, terms, asked->first, asked->second, NULL);
-    else if (asked->features & BACKWARD)
-        scalar->gradient_apply(asked->job, tile, terms, NULL);
-    else
+    if (!(asked->features & BACKWARD)) {
         scalar->apply(asked->job, tile, terms, NULL);
+        return;
+    }
+    const factor_arrays arrays = lay_out(&asked->job->plan, asked->scratch).by_channel;
+    const bnorm_terms statistics = {.mean = terms->mean, .invstd = terms->invstd};
+    const bool by_vectors = narrow_factors(asked->job, tile->first_channel, 1, &statistics, arrays);
+    const real forward[] = {*factor(arrays, CENTRE), *factor(arrays, SCALE),
+                            *factor(arrays, SHIFT)};
+    bnorm_terms all = *terms;
+    all.forward = by_vectors ? forward : NULL;
+    if (asked->first)
+        scalar->gradient_sums(asked->job, tile, &all, asked->first, asked->second, NULL);
+    else
+        scalar->gradient_apply(asked->job, tile, &all, NULL);
 }
 
 static const double *from_channel(const double *values, size_t c) {
@@ -151,9 +215,10 @@ NEVER_INLINE void serve_in_parts(const request *asked, const bnorm_tile *tile,
     for (size_t c = 0; c < tile->channels;) {
         const bnorm_tile part =
             some_channels(tile, c, min_size(max_size(wanted, 1), tile->channels - c));
-        const bnorm_terms rest = {from_channel(terms->mean, c), from_channel(terms->invstd, c),
-                                  from_channel(terms->slope, c), from_channel(terms->offset, c),
-                                  NULL};
+        const bnorm_terms rest = {.mean = from_channel(terms->mean, c),
+                                  .invstd = from_channel(terms->invstd, c),
+                                  .slope = from_channel(terms->slope, c),
+                                  .offset = from_channel(terms->offset, c)};
         const request moved = {asked->job, asked->features, asked->first ? asked->first + c : NULL,
                                asked->first ? asked->second + c : NULL, asked->scratch};
         if (try_vectors(&moved, &part, &rest)) {

@@ -9,7 +9,7 @@ enum { ALIGNED_FROM_ELEMENTS = 1024 / sizeof(element) };
 
 ALWAYS_INLINE void store_at(cursor row, bnorm_role role, span where, const vec *values,
                             bool stream) {
-    element *to = row.at[role] + where.column;
+    element *to = row.at[role];
     if (stream)
         EACH_VECTOR(v, where) stream_elements(to + v * LANES, values[v]);
     else
@@ -37,21 +37,13 @@ ALWAYS_INLINE void map_step(settings with, cursor row, span where, const factors
     if (with.features & TO_DRESIDUAL) store_at(row, BNORM_DRESIDUAL, where, g, stream);
 }
 
-/* Some rows of the same columns, with their factors: a plane's, or else the columns' own. */
-typedef struct band {
-    cursor start;
-    size_t rows;
-    strides step;
-    const factors *plane;
-    factor_arrays columns;
-} band;
-
-ALWAYS_INLINE void map_span(settings with, const band *rows, span where, bool stream) {
+/* Writes a span of each row and moves past it. `plane` holds the factors of a plane; without it,
+ * they are the columns' own. */
+ALWAYS_INLINE void map_span(settings with, band *rows, const factors *plane, span where,
+                            bool stream) {
     factors f[UNROLL];
     EACH_VECTOR(v, where) {
-        f[v] = rows->plane
-                   ? *rows->plane
-                   : factors_at(with.features, rows->columns, where.column + v * LANES, false);
+        f[v] = plane ? *plane : factors_at(with.features, rows->factors, v * LANES, false);
     }
     cursor row = rows->start;
     size_t left = rows->rows;
@@ -59,53 +51,75 @@ ALWAYS_INLINE void map_span(settings with, const band *rows, span where, bool st
         map_step(with, row, where, f, stream);
         row = advance(row, &rows->step, 1);
     } while (--left);
+    move_right(rows, where.vectors * where.count);
 }
 
-ALWAYS_INLINE void map_edge(settings with, const band *rows, size_t column, size_t end) {
-    for (; column + LANES <= end; column += LANES)
-        map_span(with, rows, (span){column, 1, LANES}, false);
-    if (column < end) map_span(with, rows, (span){column, 1, (end - column) % LANES}, false);
+static inline size_t elements_before(const element *from, size_t alignment) {
+    return (0 - (uintptr_t)from) % alignment / sizeof(element);
 }
 
-ALWAYS_INLINE void map_band(settings with, const band *rows, size_t width, bool stream) {
-    size_t column = 0;
-    if (width >= ALIGNED_FROM_ELEMENTS) {
-        const uintptr_t address = (uintptr_t)rows->start.at[BNORM_OUTPUT];
-        const uintptr_t other = (uintptr_t)rows->start.at[BNORM_DRESIDUAL];
-        column = (0 - address) % BNORM_LINE_BYTES / sizeof(element);
-        map_edge(with, rows, 0, column);
-        if (with.features & TO_DRESIDUAL && (address - other) % sizeof(vec)) stream = false;
-        if (stream && rows->rows == 1)
-            for (; column + CHUNK_ELEMENTS <= width; column += CHUNK_ELEMENTS)
-                map_span(with, rows, (span){column, UNROLL, LANES}, true);
+ALWAYS_INLINE void map_band(settings with, band rows, const factors *plane, size_t width) {
+    const size_t vectors = plane ? UNROLL : column_vectors(with.features);
+    size_t count = 0;
+    if (width >= ALIGNED_FROM_ELEMENTS)
+        count = elements_before(rows.start.at[BNORM_OUTPUT], sizeof(element) * LANES);
+    /* The short steps at both ends share their code. */
+    for (;; count = width) {
+        if (count) map_span(with, &rows, plane, (span){1, count % LANES}, false);
+        if (!(width -= count)) return;
+        for (; width >= vectors * LANES; width -= vectors * LANES)
+            map_span(with, &rows, plane, (span){vectors, LANES}, false);
+        for (; width >= LANES; width -= LANES)
+            map_span(with, &rows, plane, (span){1, LANES}, false);
     }
-    for (; column + CHUNK_ELEMENTS <= width; column += CHUNK_ELEMENTS)
-        map_span(with, rows, (span){column, UNROLL, LANES}, false);
-    map_edge(with, rows, column, width);
 }
 
 ALWAYS_INLINE void map_grid(const grid *tile, unsigned features) {
     const settings with = settings_of(tile, features);
-    const size_t rows = tile->rows, planes = tile->planes, width = tile->width;
-    const bool stream = HAS_STREAMING && tile->job->plan.stream;
-    const factor_arrays arrays = tile->factors;
+    const size_t planes = tile->planes, width = tile->width;
     if (!planes) {
-        const size_t height = tile->job->plan.band;
-        for (size_t r = 0; r < rows; r += height) {
-            const band some = {advance(tile->start, &tile->row, r), min_size(height, rows - r),
-                               tile->row, NULL, arrays};
-            map_band(with, &some, width, stream);
-        }
+        for (size_t b = 0; b < tile->end_band; b++) map_band(with, band_of(tile, b), NULL, width);
         return;
     }
     const strides next_plane = tile->plane;
-    for (size_t r = 0; r < rows; r++) {
-        cursor plane = advance(tile->start, &tile->row, r);
-        for (size_t c = 0; c < planes; c++, plane = advance(plane, &next_plane, 1)) {
-            const factors f = factors_at(features, arrays, c, true);
-            map_band(with, &(band){plane, 1, next_plane, &f, arrays}, width, stream);
+    for (size_t r = 0; r < tile->rows; r++) {
+        band plane = {advance(tile->start, &tile->row, r), 1, {{0}}, tile->factors};
+        for (size_t c = 0; c < planes; c++, plane.start = advance(plane.start, &next_plane, 1)) {
+            const factors f = factors_at(features, plane.factors, c, true);
+            map_band(with, plane, &f, width);
         }
     }
+}
+
+/* Whole cache lines of one row or plane, to be written past the cache. `channel` and `column` are
+ * where their factors are. */
+typedef struct stretch {
+    cursor start;
+    size_t channel, column, end;
+} stretch;
+
+/* Stretches take turns of this length. In shorter ones, streams that lie a multiple of the page
+ * size apart slow each other down severalfold; longer ones leave the prefetchers idle. */
+enum { STRETCHES = 4, TURN_ELEMENTS = 512 / sizeof(element) };
+
+ALWAYS_INLINE void stream_stretches(const grid *tile, const stretch *stretches, unsigned features) {
+    const settings with = settings_of(tile, features);
+    const factor_arrays arrays = tile->factors;
+    const bool by_planes = tile->planes;
+    for (size_t done = 0; done < tile->width; done += TURN_ELEMENTS)
+        for (const stretch *one = stretches; one < stretches + STRETCHES; one++) {
+            band row = {one->start, 1, {{0}}, arrays};
+            const size_t first = one->column + done;
+            if (first >= one->end) continue;
+            size_t chunks = min_size(TURN_ELEMENTS, one->end - first) / CHUNK_ELEMENTS;
+            move_right(&row, first);
+            if (by_planes) {
+                const factors f = factors_at(features, arrays, one->channel, true);
+                for (; chunks; chunks--) map_span(with, &row, &f, (span){UNROLL, LANES}, true);
+            } else {
+                for (; chunks; chunks--) map_span(with, &row, NULL, (span){UNROLL, LANES}, true);
+            }
+        }
 }
 
 enum {
@@ -116,7 +130,12 @@ enum {
 };
 
 #define MAP_VARIANT(name, features)                                                                \
-    NEVER_INLINE void name(const grid *tile) { map_grid(tile, features); }
+    NEVER_INLINE void name(const grid *tile, const stretch *stretches) {                           \
+        if (HAS_STREAMING && stretches)                                                            \
+            stream_stretches(tile, stretches, features);                                           \
+        else                                                                                       \
+            map_grid(tile, features);                                                              \
+    }
 
 MAP_VARIANT(map_forward, FORWARD)
 MAP_VARIANT(map_forward_relu, FORWARD | WITH_RELU)
@@ -128,16 +147,19 @@ MAP_VARIANT(map_training_relu, TRAINING | WITH_RELU)
 MAP_VARIANT(map_training_residual_relu, TRAINING | RESIDUAL_RELU | TO_DRESIDUAL)
 MAP_VARIANT(map_any_backward, BACKWARD | tile->features)
 
-static void map(const grid *tile) {
+/* Writes the grid, or only the STRETCHES stretches of it that are given. */
+static void map(const grid *tile, const stretch *stretches) {
     switch (tile->features) {
-    case FORWARD: map_forward(tile); break;
-    case FORWARD | WITH_RELU: map_forward_relu(tile); break;
-    case FORWARD | RESIDUAL_RELU: map_forward_residual_relu(tile); break;
-    case FROZEN: map_frozen(tile); break;
-    case TRAINING: map_training(tile); break;
-    case TRAINING | WITH_RELU: map_training_relu(tile); break;
-    case TRAINING | RESIDUAL_RELU | TO_DRESIDUAL: map_training_residual_relu(tile); break;
-    default: (tile->features & BACKWARD ? map_any_backward : map_any_forward)(tile);
+    case FORWARD: map_forward(tile, stretches); break;
+    case FORWARD | WITH_RELU: map_forward_relu(tile, stretches); break;
+    case FORWARD | RESIDUAL_RELU: map_forward_residual_relu(tile, stretches); break;
+    case FROZEN: map_frozen(tile, stretches); break;
+    case TRAINING: map_training(tile, stretches); break;
+    case TRAINING | WITH_RELU: map_training_relu(tile, stretches); break;
+    case TRAINING | RESIDUAL_RELU | TO_DRESIDUAL:
+        map_training_residual_relu(tile, stretches);
+        break;
+    default: (tile->features & BACKWARD ? map_any_backward : map_any_forward)(tile, stretches);
     }
 }
 

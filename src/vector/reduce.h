@@ -6,9 +6,8 @@
 #include "step.h"
 
 enum {
-    BAND_ROWS = 8,                     /* summed in registers */
-    BLOCK_ROWS = 16 * BAND_ROWS,       /* summed in `real`, band by band */
-    RUN_ELEMENTS = 16 * CHUNK_ELEMENTS /* of a plane, summed in registers */
+    BLOCK_BANDS = 24, /* of columns, summed in `real` */
+    RUN_STEPS = 24    /* of a plane, summed in registers */
 };
 
 typedef struct sums {
@@ -46,17 +45,27 @@ typedef struct totals {
     bool accumulate; /* onto what the columns hold */
 } totals;
 
-ALWAYS_INLINE void reduce_span(settings with, cursor row, const strides *step, size_t rows,
-                               factor_arrays arrays, span where, totals to) {
-    factors f[UNROLL];
-    EACH_VECTOR(v, where) f[v] = factors_at(with.features, arrays, where.column + v * LANES, false);
-    sums total = no_sums();
+/* Sums a span of each row and moves past it. */
+ALWAYS_INLINE void reduce_band(settings with, band *rows, span where, const factors *f,
+                               sums *total) {
+    cursor row = rows->start;
+    size_t left = rows->rows;
     do {
-        reduce_step(with, row, where, f, &total);
-        row = advance(row, step, 1);
-    } while (--rows);
-    real *first = to.columns[0] + where.column, *second = to.columns[1] + where.column;
-    if (to.accumulate)
+        reduce_step(with, row, where, f, total);
+        row = advance(row, &rows->step, 1);
+    } while (--left);
+    move_right(rows, where.vectors * where.count);
+}
+
+ALWAYS_INLINE void reduce_span(settings with, band *rows, span where, totals *to) {
+    factors f[UNROLL];
+    EACH_VECTOR(v, where) f[v] = factors_at(with.features, rows->factors, v * LANES, false);
+    sums total = no_sums();
+    reduce_band(with, rows, where, f, &total);
+    real *first = to->columns[0], *second = to->columns[1];
+    to->columns[0] += where.vectors * LANES;
+    to->columns[1] += where.vectors * LANES;
+    if (to->accumulate)
         EACH_VECTOR(v, where) {
             total.first[v] = add(total.first[v], load_reals(first + v * LANES));
             total.second[v] = add(total.second[v], load_reals(second + v * LANES));
@@ -68,18 +77,15 @@ ALWAYS_INLINE void reduce_span(settings with, cursor row, const strides *step, s
 }
 
 ALWAYS_INLINE void reduce_columns(settings with, const grid *tile, totals to) {
-    const size_t width = tile->width;
-    const strides step = tile->row;
-    const factor_arrays arrays = tile->factors;
-    for (size_t r = 0; r < tile->rows; r += BAND_ROWS, to.accumulate = true) {
-        const cursor row = advance(tile->start, &step, r);
-        const size_t rows = min_size(BAND_ROWS, tile->rows - r);
-        size_t j = 0;
-        for (; j + CHUNK_ELEMENTS <= width; j += CHUNK_ELEMENTS)
-            reduce_span(with, row, &step, rows, arrays, (span){j, UNROLL, LANES}, to);
-        for (; j + LANES <= width; j += LANES)
-            reduce_span(with, row, &step, rows, arrays, (span){j, 1, LANES}, to);
-        if (j < width) reduce_span(with, row, &step, rows, arrays, (span){j, 1, width % LANES}, to);
+    const size_t vectors = column_vectors(with.features);
+    for (size_t b = tile->first_band; b < tile->end_band; b++, to.accumulate = true) {
+        band rows = band_of(tile, b);
+        totals next = to;
+        size_t left = tile->width;
+        for (; left >= vectors * LANES; left -= vectors * LANES)
+            reduce_span(with, &rows, (span){vectors, LANES}, &next);
+        for (; left >= LANES; left -= LANES) reduce_span(with, &rows, (span){1, LANES}, &next);
+        if (left) reduce_span(with, &rows, (span){1, left}, &next);
     }
 }
 
@@ -87,27 +93,43 @@ ALWAYS_INLINE double sum_all(const vec *v) {
     return sum_lanes(add(add(v[0], v[1]), add(v[2], v[3])));
 }
 
+/* Hands the next step another accumulator, so that it need not wait for the last. */
+ALWAYS_INLINE void rotate(vec *v) {
+    const vec first = v[0];
+    UNROLLED for (int k = 1; k < UNROLL; k++) v[k - 1] = v[k];
+    v[UNROLL - 1] = first;
+}
+
+ALWAYS_INLINE sums reduce_run(settings with, band *rows, size_t left, const factors *f) {
+    sums total = no_sums();
+    for (; left >= CHUNK_ELEMENTS; left -= CHUNK_ELEMENTS)
+        reduce_band(with, rows, (span){UNROLL, LANES}, f, &total);
+    for (; left >= LANES; left -= LANES) {
+        reduce_band(with, rows, (span){1, LANES}, f, &total);
+        rotate(total.first);
+        rotate(total.second);
+    }
+    if (left) reduce_band(with, rows, (span){1, left}, f, &total);
+    return total;
+}
+
 ALWAYS_INLINE void reduce_planes(settings with, const grid *tile, totals to) {
     const size_t planes = tile->planes, width = tile->width;
+    const size_t run = RUN_STEPS / tile->height * CHUNK_ELEMENTS;
     const strides next_plane = tile->plane;
-    const factor_arrays arrays = tile->factors;
-    for (size_t r = 0; r < tile->rows; r++) {
-        cursor plane = advance(tile->start, &tile->row, r);
-        for (size_t c = 0; c < planes; c++, plane = advance(plane, &next_plane, 1)) {
+    for (size_t b = 0; b < tile->end_band; b++) {
+        band start = band_of(tile, b);
+        for (size_t c = 0; c < planes; c++, start.start = advance(start.start, &next_plane, 1)) {
             factors f[UNROLL];
             UNROLLED for (int v = 0; v < UNROLL; v++) f[v] =
-                factors_at(with.features, arrays, c, true);
-            for (size_t start = 0; start < width; start += RUN_ELEMENTS) {
-                const size_t end = min_size(start + RUN_ELEMENTS, width);
-                sums total = no_sums();
-                size_t j = start;
-                for (; j + CHUNK_ELEMENTS <= end; j += CHUNK_ELEMENTS)
-                    reduce_step(with, plane, (span){j, UNROLL, LANES}, f, &total);
-                for (; j + LANES <= end; j += LANES)
-                    reduce_step(with, plane, (span){j, 1, LANES}, f, &total);
-                if (j < end) reduce_step(with, plane, (span){j, 1, end % LANES}, f, &total);
+                factors_at(with.features, start.factors, c, true);
+            band rows = start;
+            for (size_t left = width; left;) {
+                const size_t part = left < run + CHUNK_ELEMENTS ? left : run;
+                const sums total = reduce_run(with, &rows, part, f);
                 to.planes[0][c] += sum_all(total.first);
                 to.planes[1][c] += sum_all(total.second);
+                left -= part;
             }
         }
     }

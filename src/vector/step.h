@@ -36,16 +36,42 @@ ALWAYS_INLINE cursor advance(cursor from, const strides *by, size_t times) {
 }
 
 /* A tile as the loops see it: rows of columns that each have their own factors, or rows of planes
- * that each have one channel's. */
+ * that each have one channel's. The rows of a band are walked side by side. They lie far apart,
+ * since a CPU fetches several long streams much faster than one, or than many short ones. */
 typedef struct grid {
     cursor start;
-    strides row, plane;
-    size_t rows, planes, width; /* no planes: by columns */
+    strides row, plane, within_band;
+    size_t rows, planes, width;  /* no planes: by columns */
+    size_t first_band, end_band; /* band b starts at row b */
+    size_t height, tall_bands;   /* the bands after the tall ones have one row less */
     factor_arrays factors;
     unsigned features;
     real low, high; /* of the clamp */
     const bnorm_job *job;
 } grid;
+
+/* Some rows from the same column on, with that column's factors; or some planes of one channel. */
+typedef struct band {
+    cursor start;
+    size_t rows;
+    strides step;
+    factor_arrays factors;
+} band;
+
+ALWAYS_INLINE void move_right(band *rows, size_t columns) {
+    UNROLLED for (int role = 0; role < BNORM_ROLES; role++) rows->start.at[role] += columns;
+    rows->factors.first += columns;
+}
+
+ALWAYS_INLINE band band_of(const grid *tile, size_t index) {
+    return (band){advance(tile->start, &tile->row, index),
+                  tile->height - (index >= tile->tall_bands), tile->within_band, tile->factors};
+}
+
+/* How many vectors of columns can keep their factors in registers while a band is walked. */
+ALWAYS_INLINE size_t column_vectors(unsigned features) {
+    return REGISTERS < 32 && features & BACKWARD ? UNROLL / 2 : UNROLL;
+}
 
 typedef struct factors {
     vec centre, scale, shift, invstd, slope, offset, threshold;
@@ -82,15 +108,15 @@ ALWAYS_INLINE settings settings_of(const grid *tile, unsigned features) {
     return (settings){features, splat(tile->low), splat(tile->high), tile->job->layer};
 }
 
-/* The elements of one step: `vectors` vectors from `column` on, with `count` lanes in each. */
+/* The elements of one step: `vectors` vectors, with `count` lanes in each. */
 typedef struct span {
-    size_t column, vectors, count;
+    size_t vectors, count;
 } span;
 
 #define EACH_VECTOR(v, where) UNROLLED for (size_t v = 0; v < (where).vectors; v++)
 
 ALWAYS_INLINE vec load_at(cursor row, bnorm_role role, span where, size_t v) {
-    return load_elements(row.at[role] + where.column + v * LANES, where.count);
+    return load_elements(row.at[role] + v * LANES, where.count);
 }
 
 ALWAYS_INLINE void deviations(cursor row, span where, const factors *f, vec *d) {

@@ -4,8 +4,9 @@
 #ifndef BNORM_VECTOR_TILE_H
 #define BNORM_VECTOR_TILE_H
 
-#include "map.h"
+#include "per_channel.h"
 #include "reduce.h"
+#include "stream.h"
 
 static unsigned fused_features(const bnorm_job *job) {
     const unsigned residual = job->tensors[BNORM_RESIDUAL].data ? WITH_RESIDUAL : 0;
@@ -35,6 +36,21 @@ static size_t fold_of(const bnorm_job *job, const bnorm_tile *tile) {
     return tile->channels == job->shape.channels ? job->plan.fold : 1;
 }
 
+/* An odd distance between a band's rows keeps them out of each other's cache sets. */
+static void make_bands(grid *cells, size_t most_rows) {
+    const size_t rows = cells->rows;
+    size_t bands = rows <= most_rows ? 1 : divide_up(rows, most_rows);
+    if (bands >= 8 && bands < rows) bands |= 1;
+    size_t height = min_size(most_rows, rows);
+    while (height > 1 && (height - 1) * bands >= rows) height--;
+    cells->first_band = 0;
+    cells->end_band = rows ? bands : 0;
+    cells->height = height;
+    cells->tall_bands = rows - (height - 1) * bands;
+    UNROLLED for (int role = 0; role < BNORM_ROLES; role++) cells->within_band.of[role] =
+        cells->row.of[role] * bands;
+}
+
 /* Rows that do not fill a folded row are not in the grid; take_last_rows() gets them. */
 ALWAYS_INLINE void make_grid(grid *out, const bnorm_job *job, const bnorm_tile *tile,
                              unsigned features, bool for_sums, factor_arrays by_channel,
@@ -57,6 +73,7 @@ ALWAYS_INLINE void make_grid(grid *out, const bnorm_job *job, const bnorm_tile *
     out->low = (real)job->layer->clamp_min;
     out->high = (real)job->layer->clamp_max;
     out->job = job;
+    make_bands(out, for_sums ? job->plan.sum_band : job->plan.map_band);
     if (!by_columns || out->width == tile->channels) return;
     out->factors = by_column;
     const unsigned used = factors_used(features, for_sums);
@@ -66,13 +83,14 @@ ALWAYS_INLINE void make_grid(grid *out, const bnorm_job *job, const bnorm_tile *
                    factor(by_column, which));
 }
 
-/* Makes the grid, moved on by `rows` of its rows, the one short row that ends the tile, if any. */
-static bool take_last_rows(grid *cells, const bnorm_tile *tile, size_t rows) {
+/* Makes the grid the one short row that ends the tile, if there is one. */
+static bool take_last_rows(grid *cells, const bnorm_tile *tile) {
     const size_t left = tile->rows & (fold_of(cells->job, tile) - 1);
     if (!left) return false;
-    cells->start = advance(cells->start, &cells->row, rows);
+    cells->start = advance(cells->start, &cells->row, cells->rows);
     cells->rows = 1;
     cells->width = left * tile->channels * tile->inner;
+    make_bands(cells, 1);
     return true;
 }
 
@@ -80,14 +98,15 @@ static void map_tile(const bnorm_job *job, const bnorm_tile *tile, unsigned feat
                      factor_arrays by_channel, factor_arrays by_column) {
     grid cells;
     make_grid(&cells, job, tile, features, false, by_channel, by_column);
-    map(&cells);
-    if (take_last_rows(&cells, tile, cells.rows)) map(&cells);
-    if (job->plan.stream) finish_streaming();
+    if (can_stream(&cells))
+        stream(&cells);
+    else
+        map(&cells, NULL);
+    if (take_last_rows(&cells, tile)) map(&cells, NULL);
 }
 
-/* Adds the sums of each channel's columns to its total, or starts that. Spoils the columns. */
-static void gather(real *restrict columns, const bnorm_tile *tile, size_t fold, bool accumulate,
-                   double *restrict total) {
+/* Leaves the sum of each channel's columns in the column of that channel's number. */
+static void gather(real *columns, const bnorm_tile *tile, size_t fold) {
     const size_t channels = tile->channels, inner = tile->inner;
     for (size_t half = fold / 2 * channels * inner; half >= channels * inner; half /= 2)
         for (size_t j = 0; j < half; j += LANES) {
@@ -101,38 +120,45 @@ static void gather(real *restrict columns, const bnorm_tile *tile, size_t fold, 
         for (size_t i = 0; i < whole; i += LANES) sum = add(sum, load_reals(plane + i));
         columns[c] = sum_lanes(sum);
     }
-    if (accumulate)
-        for (size_t c = 0; c < channels; c++) total[c] += columns[c];
-    else
-        for (size_t c = 0; c < channels; c++) total[c] = columns[c];
 }
 
-/* Overwrites `first` and `second` with each channel's two sums, from the factors in `room`. */
+/* Sums the bands from `first` on, as many as `real` is good for. True if those were the last. */
+static bool reduce_block(grid *cells, const bnorm_tile *tile, size_t first, size_t bands,
+                         totals to) {
+    const size_t fold = fold_of(cells->job, tile);
+    cells->first_band = first;
+    cells->end_band = min_size(first + BLOCK_BANDS, bands);
+    const bool last = cells->end_band == bands;
+    for (int k = 0; !bands && k < 2; k++) memset(to.columns[k], 0, cells->width * sizeof(real));
+    reduce(cells, &to);
+    if (last && take_last_rows(cells, tile)) {
+        to.accumulate = true;
+        reduce(cells, &to);
+    }
+    for (int k = 0; (fold > 1 || tile->inner > 1) && k < 2; k++) gather(to.columns[k], tile, fold);
+    return last;
+}
+
+static void add_to_doubles(size_t count, const real *restrict values, double *restrict totals) {
+    for (size_t c = 0; c < count; c++) totals[c] += values[c];
+}
+
+/* Leaves each channel's two sums in room->sums, from the factors in `room`. */
 static void reduce_tile(const bnorm_job *job, const bnorm_tile *tile, unsigned features,
-                        const workspace *room, double *first, double *second) {
+                        const workspace *room) {
     grid cells;
     make_grid(&cells, job, tile, features, true, room->by_channel, room->by_column);
-    totals to = {{room->column_sums[0], room->column_sums[1]}, {first, second}, false};
-    if (cells.planes) {
-        memset(first, 0, tile->channels * sizeof *first);
-        memset(second, 0, tile->channels * sizeof *second);
-        reduce(&cells, &to);
-        return;
+    const totals to = {{room->sums[0], room->sums[1]}, {room->totals[0], room->totals[1]}, false};
+    const size_t bands = cells.end_band, channels = tile->channels;
+    if (!cells.planes && reduce_block(&cells, tile, 0, bands, to)) return;
+
+    for (int k = 0; k < 2; k++) memset(to.planes[k], 0, channels * sizeof(double));
+    if (cells.planes) reduce(&cells, &to);
+    for (size_t done = 0; !cells.planes && done < bands; done += BLOCK_BANDS) {
+        if (done) reduce_block(&cells, tile, done, bands, to);
+        for (int k = 0; k < 2; k++) add_to_doubles(channels, to.columns[k], to.planes[k]);
     }
-    const size_t rows = cells.rows, width = cells.width, fold = fold_of(job, tile);
-    for (size_t done = 0; done == 0 || done < rows; done += BLOCK_ROWS) {
-        if (done) cells.start = advance(cells.start, &cells.row, BLOCK_ROWS);
-        cells.rows = min_size(BLOCK_ROWS, rows - done);
-        reduce(&cells, &to);
-        for (int k = 0; k < 2; k++) {
-            if (!rows) memset(to.columns[k], 0, width * sizeof(real));
-        }
-        if (done + BLOCK_ROWS >= rows && take_last_rows(&cells, tile, cells.rows)) {
-            to.accumulate = true;
-            reduce(&cells, &to);
-        }
-        for (int k = 0; k < 2; k++) gather(to.columns[k], tile, fold, done, to.planes[k]);
-    }
+    for (int k = 0; k < 2; k++) store_params(to.columns[k], 0, channels, to.planes[k]);
 }
 
 #endif

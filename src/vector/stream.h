@@ -1,0 +1,80 @@
+/* Outputs that would not stay in the cache are written past it, which saves reading them first.
+ * Only whole cache lines can be; the ends of each row or plane are stored as usual. */
+#ifndef BNORM_VECTOR_STREAM_H
+#define BNORM_VECTOR_STREAM_H
+
+#include "map.h"
+
+/* In shorter rows and planes, the ends cost more than the middle saves. */
+enum { STREAMED_FROM_ELEMENTS = 1024 / sizeof(element) };
+
+static bnorm_role first_output(const grid *tile) {
+    return tile->features & TO_OUTPUT ? BNORM_OUTPUT : BNORM_DRESIDUAL;
+}
+
+/* Two outputs must reach their cache lines at the same columns. */
+static bool can_stream(const grid *tile) {
+    if (!HAS_STREAMING || !tile->job->plan.stream || tile->width < STREAMED_FROM_ELEMENTS)
+        return false;
+    if (!(tile->features & TO_OUTPUT && tile->features & TO_DRESIDUAL)) return true;
+    const size_t differing =
+        ((uintptr_t)tile->start.at[BNORM_OUTPUT] ^ (uintptr_t)tile->start.at[BNORM_DRESIDUAL]) |
+        (tile->row.of[BNORM_OUTPUT] ^ tile->row.of[BNORM_DRESIDUAL]) * sizeof(element) |
+        (tile->plane.of[BNORM_OUTPUT] ^ tile->plane.of[BNORM_DRESIDUAL]) * sizeof(element);
+    return differing % BNORM_LINE_BYTES == 0;
+}
+
+/* A store that misses the cache holds up all those behind it. */
+static void prefetch_outputs(const grid *tile, cursor row, size_t column, size_t end) {
+    for (size_t j = column; column < end; j += BNORM_LINE_BYTES / sizeof(element)) {
+        column = min_size(j + 1, end);
+        PREFETCH_FOR_WRITING(row.at[first_output(tile)] + column - 1);
+        if (tile->features & TO_DRESIDUAL)
+            PREFETCH_FOR_WRITING(row.at[BNORM_DRESIDUAL] + column - 1);
+    }
+}
+
+/* Of the row or plane with this index, in memory order. */
+static stretch middle_of(const grid *tile, size_t index) {
+    const size_t row = tile->planes ? index / tile->planes : index;
+    const size_t channel = tile->planes ? index % tile->planes : 0;
+    const cursor start = advance(advance(tile->start, &tile->row, row), &tile->plane, channel);
+    const size_t column = elements_before(start.at[first_output(tile)], BNORM_LINE_BYTES);
+    const size_t end = tile->width - (tile->width - column) % CHUNK_ELEMENTS;
+    prefetch_outputs(tile, start, 0, column);
+    prefetch_outputs(tile, start, end, tile->width);
+    return (stretch){start, channel, column, end};
+}
+
+/* `piece` is a copy of the tile's grid, with one row. */
+static void map_end(grid *piece, const grid *tile, const stretch *of, size_t column, size_t end) {
+    if (column == end) return;
+    UNROLLED for (int role = 0; role < BNORM_ROLES; role++) piece->start.at[role] =
+        of->start.at[role] + column;
+    piece->factors.first = tile->factors.first + (tile->planes ? of->channel : column);
+    piece->width = end - column;
+    map(piece, NULL);
+}
+
+static void stream(const grid *tile) {
+    grid piece = *tile;
+    piece.rows = piece.end_band = piece.height = piece.tall_bands = 1;
+    piece.planes = min_size(tile->planes, 1);
+    const size_t count = tile->rows * max_size(tile->planes, 1);
+    const size_t apart = divide_up(count, STRETCHES);
+    for (size_t first = 0; first < apart; first++) {
+        stretch stretches[STRETCHES];
+        size_t taken = 0;
+        for (size_t index = first; index < count; index += apart)
+            stretches[taken++] = middle_of(tile, index);
+        for (size_t k = taken; k < STRETCHES; k++) stretches[k] = (stretch){tile->start, 0, 0, 0};
+        map(tile, stretches);
+        for (const stretch *one = stretches; one < stretches + taken; one++) {
+            map_end(&piece, tile, one, 0, one->column);
+            map_end(&piece, tile, one, one->end, tile->width);
+        }
+    }
+    finish_streaming();
+}
+
+#endif
