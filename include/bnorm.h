@@ -62,8 +62,15 @@ typedef enum bnorm_status {
     BNORM_ERROR_ACTIVATION = -15, /* unknown, or its limits or slope are invalid */
     BNORM_ERROR_CONVENTION = -16,
     BNORM_ERROR_BATCH_WEIGHT = -17,
-    BNORM_ERROR_COUNT = -18,   /* moments or sums whose counts cannot be right */
-    BNORM_ERROR_PREPARED = -19 /* the buffer is too short, or was not filled by bnorm_prepare() */
+    BNORM_ERROR_COUNT = -18,    /* moments or sums whose counts cannot be right */
+    BNORM_ERROR_PREPARED = -19, /* the buffer is too short, or was not filled by bnorm_prepare() */
+
+    /* From the calls of bnorm_online.h: */
+    BNORM_ERROR_METHOD = -20,
+    BNORM_ERROR_SETTING = -21,  /* one of the method's settings is out of its range */
+    BNORM_ERROR_SAMPLES = -22,  /* `samples` does not divide shape.outer */
+    BNORM_ERROR_SAVED = -23,    /* `saved` was not filled by a forward like this backward */
+    BNORM_ERROR_UNTRAINED = -24 /* eval needs statistics, and there are none yet */
 } bnorm_status;
 
 /* A static sentence that names the cause. */

@@ -121,6 +121,7 @@ typedef struct bnorm_kernels {
     /* Optional. Fills BNORM_PREPARED_FACTORS arrays of the parameter type, bnorm_pitch(channels)
      * apart, that serve every vector table. False if a channel needs doubles. */
     bool (*prepare)(const bnorm_layer *layer, void *prepared);
+    const struct bnorm_row_kernels *rows; /* optional; see online/rows.h */
 } bnorm_kernels;
 
 /* The table of the widest available ISA up to `cap`; NULL if the build leaves out `dtype`. */

@@ -34,6 +34,16 @@ const char *bnorm_status_string(bnorm_status status) {
                "or an m2 is negative";
     case BNORM_ERROR_PREPARED:
         return "the prepared buffer is too short, or was not filled by bnorm_prepare()";
+    case BNORM_ERROR_METHOD: return "the method is unknown";
+    case BNORM_ERROR_SETTING:
+        return "a setting of the method is out of range: decays, momentum and mixing weights must "
+               "be in [0, 1], limit and scaling_eps above 0, rmax at least 1 and dmax at least 0, "
+               "and the guard must be known";
+    case BNORM_ERROR_SAMPLES: return "samples must divide the shape's outer size";
+    case BNORM_ERROR_SAVED:
+        return "saved was not filled by a forward call of this method, guard and shape";
+    case BNORM_ERROR_UNTRAINED:
+        return "Streaming Normalization has no statistics for eval before it has been trained";
     }
     return "unknown status";
 }

@@ -1,5 +1,6 @@
 /* The vector kernels, compiled once for each ISA and dtype. The build puts that ISA's simd.h on the
  * include path. Channels whose numbers leave the range of `real` go to the scalar table. */
+#include "online/vector_rows.h"
 #include "per_channel.h"
 #include "tile.h"
 
@@ -262,4 +263,5 @@ const bnorm_kernels THIS_TABLE = {.moments = moments,
                                   .gradient_apply = gradient_apply,
                                   .invert = invert,
                                   .prepare = prepare,
+                                  .rows = &row_kernels,
                                   PER_CHANNEL_KERNELS};

@@ -1,0 +1,131 @@
+/* The scratch and the steps that the methods share. */
+#include "method.h"
+#include <stdlib.h>
+#include <string.h>
+
+size_t bnorm_work_bytes(size_t channels) {
+    const size_t bytes =
+        bnorm_saturating_product(bnorm_pitch(channels), BNORM_WORK_ARRAYS * sizeof(double));
+    return bytes == SIZE_MAX ? bytes : bytes + BNORM_LINE_BYTES;
+}
+
+bnorm_status bnorm_reserve_work(bnorm_online_call *call, bool for_passes) {
+    bnorm_context *context = &call->context;
+    const size_t bytes = bnorm_work_bytes(call->layer->channels);
+    if (!context->workspace) {
+        context->workspace_size =
+            for_passes ? bnorm_online_workspace_size(&call->job.shape, context->threads) : bytes;
+        if (context->workspace_size) call->allocated = malloc(context->workspace_size);
+        if (!call->allocated) return BNORM_ERROR_MEMORY;
+        context->workspace = call->allocated;
+    }
+    char *start = context->workspace;
+    call->work = start + (0 - (uintptr_t)start) % BNORM_LINE_BYTES;
+    context->workspace = start + bytes;
+    context->workspace_size -= bytes;
+    return BNORM_OK;
+}
+
+double *bnorm_load_work(const bnorm_online_call *call, size_t which, const void *params,
+                        double otherwise) {
+    const size_t channels = call->layer->channels;
+    double *values = work_array(call, which);
+    if (params)
+        call->job.kernels->load_params(params, 0, channels, values);
+    else
+        for (size_t c = 0; c < channels; c++) values[c] = otherwise;
+    return values;
+}
+
+/* Without dx to write, the last step is left out. A run may restate its job, which is a copy. */
+static bnorm_status run(const bnorm_online_call *call, bnorm_job *job, bnorm_pass pass) {
+    if (!job->tensors[BNORM_OUTPUT].data) pass.apply = NULL;
+    return bnorm_run(job, &pass, call, &call->context);
+}
+
+bnorm_status bnorm_run_batch(const bnorm_online_call *call, const bnorm_pass *pass) {
+    bnorm_job job = call->job;
+    return run(call, &job, *pass);
+}
+
+bool bnorm_run_sample(const bnorm_online_call *call, size_t sample, const bnorm_pass *pass) {
+    bnorm_job job = call->job;
+    const size_t rows = job.shape.outer / call->samples, size = bnorm_dtype_size(job.shape.dtype);
+    job.shape.outer = rows;
+    for (bnorm_view *view = job.tensors; view < job.tensors + BNORM_ROLES; view++) {
+        if (!view->data) continue;
+        view->data = (char *)view->data + sample * rows * view->outer * size;
+        /* As it is when the sample comes alone, so that its bits are the same. */
+        if (rows == 1) view->outer = job.shape.channels * view->channel;
+    }
+    return run(call, &job, *pass) == BNORM_OK;
+}
+
+static bnorm_terms terms_about(const bnorm_step *step, const double *mean) {
+    const bnorm_online_call *call = step->call;
+    const size_t first = step->tile.first_channel;
+    if (!mean) return (bnorm_terms){.mean = NULL};
+    return (bnorm_terms){.mean = mean + first, .invstd = call->invstd + first};
+}
+
+void bnorm_output_step(const bnorm_step *step) {
+    const bnorm_online_call *call = step->call;
+    const bnorm_terms terms = terms_about(step, call->mean);
+    step->job->kernels->apply(step->job, &step->tile, &terms, step->scratch);
+}
+
+void bnorm_gradient_sums_step(const bnorm_step *step) {
+    const bnorm_online_call *call = step->call;
+    const bnorm_terms terms = terms_about(step, call->mean);
+    step->job->kernels->gradient_sums(step->job, &step->tile, &terms, step->first, step->second,
+                                      step->scratch);
+}
+
+void bnorm_gradient_step(const bnorm_step *step) {
+    const bnorm_online_call *call = step->call;
+    bnorm_terms terms = terms_about(step, call->centre ? call->centre : call->mean);
+    terms.offset = step->first;
+    terms.slope = step->second;
+    step->job->kernels->gradient_apply(step->job, &step->tile, &terms, step->scratch);
+}
+
+void bnorm_save_step(const bnorm_step *step) {
+    const bnorm_online_call *call = step->call;
+    const size_t first = step->tile.first_channel, bytes = step->tile.channels * sizeof(double);
+    if (!call->saved) return;
+    memcpy(saved_row(call, 0) + first, step->first, bytes);
+    memcpy(saved_row(call, 1) + first, step->second, bytes);
+}
+
+void bnorm_use_saved(bnorm_online_call *call) {
+    call->mean = saved_row(call, 0);
+    call->invstd = saved_row(call, 1);
+}
+
+void bnorm_store_gradients(const bnorm_online_call *call, size_t first, size_t channels,
+                           const double *dweight, const double *dbias, const double *dthreshold) {
+    const double *totals[BNORM_PARAM_GRADIENTS] = {dweight, dbias, dthreshold};
+    for (int i = 0; i < BNORM_PARAM_GRADIENTS; i++)
+        if (call->gradients[i] && totals[i])
+            call->job.kernels->store_params(call->gradients[i], first, channels, totals[i]);
+}
+
+static bool store_sums(const bnorm_step *step) {
+    bnorm_store_gradients(step->call, step->tile.first_channel, step->tile.channels, step->second,
+                          step->first, NULL);
+    return true;
+}
+
+static void frozen_gradient_step(const bnorm_step *step) {
+    const bnorm_online_call *call = step->call;
+    const bnorm_terms terms = terms_about(step, call->mean);
+    step->job->kernels->gradient_apply(step->job, &step->tile, &terms, step->scratch);
+}
+
+bnorm_status bnorm_frozen_backward(const bnorm_online_call *call) {
+    const bool sums = call->gradients[BNORM_DWEIGHT] || call->gradients[BNORM_DBIAS];
+    const bnorm_pass pass = {.sum = sums ? bnorm_gradient_sums_step : NULL,
+                             .finish = sums ? store_sums : NULL,
+                             .apply = frozen_gradient_step};
+    return bnorm_run_batch(call, &pass);
+}
