@@ -1,6 +1,7 @@
 /* These stay small enough for a slow board, and clear of f32 subnormals, which 32-bit NEON flushes
  * to zero. */
 #include "checks.h"
+#include "online.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -153,6 +154,8 @@ const check checks[] = {
     {"random trials", random_trials},
     {"large batches", large_batches},
     {"repeatability", repeatability},
+    {"online methods", online_formulas},
+    {"online tails", online_tails},
 };
 const size_t check_count = COUNT(checks);
 
