@@ -33,6 +33,35 @@ expect() {
     [[ $output == *"$1"* ]] || die "expected \"$1\" from: ${*:2}"
 }
 
+SKIPPED=77
+skip() {
+    say "skipped: $*"
+    exit $SKIPPED
+}
+
+# run_each WHAT COMMAND NAME...: runs COMMAND NAME for every NAME, even after a failure, and counts.
+run_each() {
+    local what=$1 command=$2 name status passed=0 skipped=0 failed=()
+    for name in "${@:3}"; do
+        say "==== $name"
+        SECONDS=0
+        # Not in a condition, where bash would ignore -e all the way down.
+        set +e
+        (set -e && "$command" "$name")
+        status=$?
+        set -e
+        case $status in
+        0) passed=$((passed + 1)) ;;
+        "$SKIPPED") skipped=$((skipped + 1)) ;;
+        *) failed+=("$name") ;;
+        esac
+        say "==== $name took $SECONDS s"
+    done
+    ((${#failed[@]} == 0)) || say "FAILED: ${failed[*]}"
+    echo "$what: $passed passed, ${#failed[@]} failed, $skipped skipped"
+    ((${#failed[@]} == 0))
+}
+
 # Succeeds if the machine has the program or pkg-config module $1.
 have() { command -v "$1" >/dev/null || pkg-config --exists "$1" 2>/dev/null; }
 
