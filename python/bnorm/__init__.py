@@ -25,3 +25,5 @@ __all__ = [
     "forward_eval",
     "forward_train",
 ]
+
+Activation.__module__ = __name__  # as pickled models name it

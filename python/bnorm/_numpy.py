@@ -42,8 +42,10 @@ _core.attach_numpy(_empty, np.copyto)
 
 
 def _plain(x: Array) -> Array:
+    if type(x) is np.ndarray:
+        return x
     if isinstance(x, np.ma.MaskedArray):
-        raise _core.Error("x is a masked array, and batch normalization would ignore the mask")
+        raise _core.Error("batch normalization would ignore the mask of a masked array")
     return np.asarray(x)
 
 
@@ -61,7 +63,7 @@ def forward_train(
     residual: Array | None = None,
 ) -> Trained:
     """Normalize with the batch's statistics, and move the running ones, if given, in place."""
-    x = _plain(x)
+    x, residual = _plain(x), None if residual is None else _plain(residual)
     y = np.empty_like(x)
     settings = (axis, True, eps, float(momentum), pack(activation))
     saved = _core.forward(
@@ -85,7 +87,7 @@ def forward_eval(
     residual: Array | None = None,
 ) -> Array:
     """Normalize with the running statistics."""
-    x = _plain(x)
+    x, residual = _plain(x), None if residual is None else _plain(residual)
     y = np.empty_like(x)
     settings = (axis, False, eps, 0.0, pack(activation))
     _core.forward(
@@ -140,12 +142,19 @@ def _backward(
     centre: Array,
     spread: Array,
 ) -> Gradients:
-    x = _plain(x)
-    if np.ndim(centre) != 1 or np.shape(centre) != np.shape(spread):
+    x, dy, residual = _plain(x), _plain(dy), None if residual is None else _plain(residual)
+    centre, spread = _plain(centre), _plain(spread)
+    if centre.ndim != 1 or centre.shape != spread.shape:
         raise _core.Error("the two statistics must each have one value per channel")
-    saved = np.concatenate((centre, spread), dtype=np.float64)
+    saved = np.array((centre, spread), np.float64)
     dtype = weight.dtype if isinstance(weight, np.ndarray) else np.promote_types(x.dtype, "f4")
-    dx, dweight, dbias = np.empty_like(x), np.empty(len(centre), dtype), np.empty(len(centre), dtype)
-    gradients = Gradients(dx, dweight, dbias, None if residual is None else np.empty_like(dx))
-    _core.backward(settings, x, weight, bias, residual, saved, dy, *gradients, None, None)
-    return gradients
+    dx, dweight, dbias = (
+        np.empty_like(x),
+        np.empty(len(centre), dtype),
+        np.empty(len(centre), dtype),
+    )
+    dresidual = None if residual is None else np.empty_like(dx)
+    _core.backward(
+        settings, x, weight, bias, residual, saved, dy, dx, dweight, dbias, dresidual, None, None
+    )
+    return Gradients(dx, dweight, dbias, dresidual)

@@ -203,13 +203,12 @@ static int to_function(PyObject *address, void *function) {
 
 static PyObject *attach_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *exchange;
-    if (!PyArg_ParseTuple(args, "(OO)(OO)(OO)(O!O)(O&O&)O(O&O&O&)", &torch.hooks.empty,
-                          &torch.hooks.assign, &torch.tensor_type, &torch.parameter_type,
-                          &torch.to_dlpack, &exchange, &PyGetSetDescr_Type, &torch.cdata,
-                          &torch.is_neg, to_function, &torch.storage_bytes, to_function,
-                          &torch.storage_offset, &torch.get_num_threads, to_function,
-                          &torch.parallel, to_function, &torch.thread_number, to_function,
-                          &torch.team_size))
+    if (!PyArg_ParseTuple(
+            args, "(OO)(OO)(OO)(O!O)(O&O&)O(O&O&O&)", &torch.hooks.empty, &torch.hooks.assign,
+            &torch.tensor_type, &torch.parameter_type, &torch.to_dlpack, &exchange,
+            &PyGetSetDescr_Type, &torch.cdata, &torch.is_neg, to_function, &torch.storage_bytes,
+            to_function, &torch.storage_offset, &torch.get_num_threads, to_function,
+            &torch.parallel, to_function, &torch.thread_number, to_function, &torch.team_size))
         return NULL;
     Py_INCREF(args); /* for good */
     torch.describe = NULL;

@@ -34,7 +34,8 @@ static bool parse_settings(PyObject *tuple, settings *s) {
     if (!is_tuple_of(tuple, COUNT)) return false;
     PyObject *activation = PyTuple_GET_ITEM(tuple, ACTIVATION);
     if (!(is_tuple_of(activation, 4) && get_int(activation, 0, &kind) &&
-          get_real(activation, 1, &layer->clamp_min) && get_real(activation, 2, &layer->clamp_max) &&
+          get_real(activation, 1, &layer->clamp_min) &&
+          get_real(activation, 2, &layer->clamp_max) &&
           get_real(activation, 3, &layer->negative_slope) && get_int(tuple, AXIS, &s->axis) &&
           get_int(tuple, TRAINING, &training) && get_real(tuple, EPS, &layer->eps)))
         return false;

@@ -5,16 +5,21 @@
 #include <sys/mman.h>
 #endif
 
-enum { HUGE_PAGE = 2 << 20 };
+/* From ALWAYS_MAPPED bytes on, glibc never hands out memory that it has used before. */
+enum { SMALL_PAGE = 4096, HUGE_PAGE = 2 << 20, ALWAYS_MAPPED = 32 << 20 };
 
 /* A large output is new memory, and faulting that in 4 KiB at a time takes longer than the
  * arithmetic. NumPy gives the same advice for its own arrays. */
 static void prefer_huge_pages(const call *c, const array *fresh) {
-#ifdef MADV_HUGEPAGE
+#ifdef MADV_POPULATE_WRITE
     size_t size = c->shape.outer * c->shape.channels * c->shape.inner * dtype_size(fresh->dtype);
-    size_t head = -(uintptr_t)fresh->data % HUGE_PAGE;
-    if (size >= 2 * HUGE_PAGE)
-        madvise(fresh->data + head, (size - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    if (size < 2 * HUGE_PAGE) return;
+    size_t head = -(uintptr_t)fresh->data % HUGE_PAGE, tail = (size - head) % HUGE_PAGE;
+    madvise(fresh->data + head, size - head - tail, MADV_HUGEPAGE);
+    if (size < ALWAYS_MAPPED) return;
+    /* No huge page covers the two ends. */
+    madvise(fresh->data + head % SMALL_PAGE, head - head % SMALL_PAGE, MADV_POPULATE_WRITE);
+    madvise(fresh->data + size - tail, tail, MADV_POPULATE_WRITE);
 #else
     (void)c, (void)fresh;
 #endif
@@ -84,7 +89,8 @@ static bool view_like_x(call *c, array *view, PyObject *object, const char *name
     const array *x = &c->x;
     if (view->dtype != x->dtype)
         call_fail(c, "%s is %s but x is %s", name, dtype_name(view->dtype), dtype_name(x->dtype));
-    if (view->rank != x->rank || memcmp(view->shape, x->shape, (size_t)x->rank * sizeof(int64_t)))
+    if (view->rank != x->rank ||
+        memcmp(view->shape, x->shape, (size_t)x->rank * sizeof(int64_t)) != 0)
         call_fail(c, "%s must have the shape of x", name);
     return !c->failed;
 }
@@ -98,7 +104,8 @@ void call_begin(call *c, PyObject *x, PyObject *output, int axis) {
         call_fail(c, "x must be an array");
         return;
     }
-    if (c->x.dtype > BNORM_BF16) call_fail(c, "x must be float32, float64, float16 or bfloat16");
+    if (c->x.dtype > BNORM_BF16)
+        call_fail(c, "x must be float32, float64, float16 or bfloat16, in native byte order");
     if (axis < -c->x.rank || axis >= c->x.rank)
         call_fail(c, "x has %d dimensions, so no channel axis %d", c->x.rank, axis);
     c->axis = axis < 0 ? axis + c->x.rank : axis;

@@ -145,7 +145,7 @@ static uint64_t add_to_counter(const array *counter, int step) {
         int64_t integer;
         double wide;
         float narrow[2];
-    } value;
+    } value = {0};
     staged_vector v = {counter->data, 0, counter->dtype, UPDATE, &value};
     load(&v, 1);
     double before = v.dtype == DTYPE_I64   ? (double)value.integer

@@ -1,6 +1,6 @@
 """PyTorch modules that run on bnorm's kernels."""
 
-from bnorm.torch._convert import convert, revert
+from bnorm.torch._convert import RevertedBatchNormAct, convert, revert
 from bnorm.torch._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormAct
 from bnorm.torch._sync import SyncBatchNorm
 
@@ -9,7 +9,12 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BatchNormAct",
+    "RevertedBatchNormAct",
     "SyncBatchNorm",
     "convert",
     "revert",
 ]
+
+# Pickled models then name this module, and outlive a rearrangement of the private ones.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

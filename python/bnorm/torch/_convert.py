@@ -41,7 +41,9 @@ def _swap(model: Model, classes: dict[type[Any], type[Any]]) -> Model:
     return model
 
 
-def convert(model: Model, *, sync: bool = False, process_group: ProcessGroup | None = None) -> Model:
+def convert(
+    model: Model, *, sync: bool = False, process_group: ProcessGroup | None = None
+) -> Model:
     """Make the model's torch.nn batch norms bnorm's, in place, and return it.
 
     With `sync` they all become `SyncBatchNorm`s over `process_group`.

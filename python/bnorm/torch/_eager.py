@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, empty_like, is_grad_enabled
+from torch._prims_common import suggest_memory_format
 
 from bnorm import _core
 from bnorm._settings import Settings
@@ -16,22 +17,13 @@ State: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
 # x, weight, bias and residual; or their gradients.
 Operands: TypeAlias = tuple[Tensor | None, ...]
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
 
 def empty_output(x: Tensor) -> Tensor:
     """Contiguous or channels-last, as torch.nn's output is: callers go on to `view` it."""
-    if x.is_contiguous():
+    if x.is_contiguous() or (x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)):
         return empty_like(x)
-    memory_format = _CHANNELS_LAST.get(x.dim())
-    if memory_format and x.is_contiguous(memory_format=memory_format):
-        return empty_like(x)
-    if memory_format:
-        batch, channel, *space = x.stride()
-        strides = [channel, *reversed(space), batch]
-        if channel > 0 and all(a <= b for a, b in zip(strides, strides[1:], strict=False)):
-            return empty_like(x, memory_format=memory_format)
-    return empty_like(x, memory_format=torch.contiguous_format)
+    memory_format = suggest_memory_format(x) if x.dim() > 3 else torch.contiguous_format
+    return empty_like(x, memory_format=memory_format)
 
 
 def empty_gradients(
@@ -58,9 +50,11 @@ class BatchNorm(torch.autograd.Function):
         settings: Settings,
         state: State,
     ) -> Tensor:
-        y = empty_like(x) if x.is_contiguous() else empty_output(x)
+        y = empty_output(x)
         mean, var, counter = state
-        saved = _core.forward(settings, x, weight, bias, residual, mean, var, counter, y, True, None)
+        saved = _core.forward(
+            settings, x, weight, bias, residual, mean, var, counter, y, True, None
+        )
         ctx.call = settings, saved, bias
         # Only an activation's gradient depends on the last two, so without one they may change.
         if settings[4][0]:
@@ -89,5 +83,5 @@ class BatchNorm(torch.autograd.Function):
 
 
 # Both skip Python wrappers that serve torch.func and other ways to write a Function.
-record: Callable[..., Tensor] = super(torch.autograd.Function, BatchNorm).apply  # type: ignore[misc]
+record: Callable[..., Tensor] = super(torch.autograd.Function, BatchNorm).apply
 BatchNorm._backward_cls.apply = BatchNorm.backward  # type: ignore[attr-defined]

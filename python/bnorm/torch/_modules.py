@@ -65,11 +65,15 @@ class Norm(_NormBase):
             momentum = 0.0
         return (1, training, self.eps, momentum, activation), weight, bias, (mean, var, counter)
 
-    def _normalize(self, x: Tensor, residual: Tensor | None, activation: PackedActivation) -> Tensor:
+    def _normalize(
+        self, x: Tensor, residual: Tensor | None, activation: PackedActivation
+    ) -> Tensor:
         plain = type(x) is Tensor or type(x) is nn.Parameter
-        if not plain and isinstance(x, Proxy):
-            return self._record(x, residual)
-        self._check_input_dim(x)
+        if not plain:
+            if isinstance(x, Proxy):
+                return self._record(x, residual)
+            _ops.check_tensors(x)
+        self._check_input_dim(x)  # type: ignore[no-untyped-call]
         settings, weight, bias, state = self._plan(activation)
         if is_dynamo_compiling():
             transformed = False
@@ -84,6 +88,9 @@ class Norm(_NormBase):
                     return y
                 except _core.OpaqueTensorError:
                     pass
+                except RuntimeError:  # for a sparse tensor, there is a clearer one
+                    _ops.check_tensors(x)
+                    raise
         _ops.check_tensors(x, weight, bias, residual, *state)
         if not transformed:
             return _ops.normalize(settings, x, weight, bias, residual, state)
@@ -143,7 +150,7 @@ class Activated(Norm):
         self.activation = activation
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation!r}"
+        return f"{_NormBase.extra_repr(self)}, activation={self.activation!r}"
 
     def _check_input_dim(self, input: Tensor) -> None:
         check_any_rank(input)

@@ -1,5 +1,5 @@
-"""The general path: operators of PyTorch's dispatcher, for `torch.compile`, tracing, the meta device
-and tensor subclasses. They return the new state instead of changing it."""
+"""The general path: operators of PyTorch's dispatcher, for `torch.compile`, tracing, the meta
+device and tensor subclasses. They return the new state instead of changing it."""
 
 from typing import Any
 
@@ -79,11 +79,11 @@ def _backward(
 ) -> list[Tensor]:
     """Returns the wanted gradients, of x, weight, bias and residual."""
     x, weight, bias, residual, saved, dy = _plain(x, weight, bias, residual, saved, dy)
-    gradients = _eager.empty_gradients(x, weight, bias, wanted)
+    dx, dw, db, dr = _eager.empty_gradients(x, weight, bias, wanted)
     settings = _settings(training, eps, 0.0, activation, numbers)
     statistics = saved.numpy(force=True)
-    _core.backward(settings, x, weight, bias, residual, statistics, dy, *gradients, None, None)
-    return _present(*gradients)
+    _core.backward(settings, x, weight, bias, residual, statistics, dy, dx, dw, db, dr, None, None)
+    return _present(dx, dw, db, dr)
 
 
 @_backward.register_fake
@@ -122,7 +122,9 @@ def check_tensors(x: Tensor, *others: Tensor | None) -> None:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise _core.Error("bnorm takes dense tensors, not sparse or nested ones")
         if tensor.device != x.device:
-            raise _core.Error(f"tensors on two devices: x on {x.device}, another on {tensor.device}")
+            raise _core.Error(
+                f"tensors on two devices: x on {x.device}, another on {tensor.device}"
+            )
     if x.device.type not in ("cpu", "meta"):
         raise _core.Error(
             f"bnorm runs on the CPU, but x is on the device {x.device}; "

@@ -1,0 +1,92 @@
+"""Pairs of modules, bnorm's and a float64 reference of torch.nn's, and steps that compare them."""
+
+import bnorm.torch
+import torch
+from torch import nn
+
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+# Of a tensor's largest value. For 16 bits that is one rounding, and a little for the arithmetic.
+TOLERANCE = {
+    torch.float64: 1e-12,
+    torch.float32: 4e-6,
+    torch.float16: 2**-11 + 4e-6,
+    torch.bfloat16: 2**-8 + 4e-6,
+}
+
+
+def assert_close(got, want, tolerance=None):
+    if want is None or not want.is_floating_point():
+        assert got == want
+        return
+    scale = max(1, want.abs().max().item()) if want.numel() else 0
+    limit = (tolerance or TOLERANCE[got.dtype]) * scale
+    torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=limit)
+
+
+def assert_same_state(module, reference):
+    assert list(module.state_dict()) == list(reference.state_dict())
+    for got, want in zip(
+        module.state_dict().values(), reference.state_dict().values(), strict=True
+    ):
+        assert_close(got, want)
+
+
+def snapshot(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def assert_unchanged(module, before):
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def randomized(module):
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.uniform_(0.5 if name.endswith("running_var") else -2, 2)
+    return module
+
+
+def pair(shape, dtype=torch.float32, **options):
+    name = f"BatchNorm{max(1, len(shape) - 2)}d"
+    ours = randomized(getattr(bnorm.torch, name)(shape[1], dtype=dtype, **options))
+    with_bias = options.pop("bias", True)
+    reference = getattr(nn, name)(shape[1], dtype=torch.float64, **options)
+    if not with_bias:  # older versions of PyTorch have no such argument
+        reference.bias = None
+    reference.load_state_dict(ours.state_dict())
+    return ours, reference
+
+
+def batch(shape, dtype=torch.float32):
+    return (torch.randn(shape, dtype=torch.float64) * 2 + 1).to(dtype)
+
+
+def step(module, inputs, dy):
+    """y, and the gradients of the inputs and the parameters."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    y = module(*inputs)
+    return [y, *torch.autograd.grad(y, [*inputs, *module.parameters()], dy)]
+
+
+def compare_step(ours, reference, *inputs, dy=None):
+    dy = batch(inputs[0].shape, inputs[0].dtype) if dy is None else dy
+    got = step(ours, inputs, dy)
+    want = step(reference, [x.double().contiguous() for x in inputs], dy.double().contiguous())
+    assert got[0].dtype == inputs[0].dtype
+    for a, b in zip(got, want, strict=True):
+        assert_close(a, b)
+    assert_same_state(ours, reference)
+    return got
+
+
+def convnet():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(inplace=True),
+        nn.Flatten(),
+        nn.Sequential(nn.Linear(8 * 4 * 4, 5, bias=False), nn.BatchNorm1d(5)),
+    )
+
+
+CONVNET_INPUT = (6, 3, 6, 6)
