@@ -1,5 +1,7 @@
 """Draws the speed-up over the faster peer, shape by shape."""
 
+# ruff: noqa: RUF001 (the multiplication signs are meant)
+
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -8,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-
 from results import Case, Results
 
 TITLES = {"train": "Training forward", "eval": "Eval", "backward": "Backward"}

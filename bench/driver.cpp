@@ -101,14 +101,19 @@ std::vector<Shape> chosen_shapes(const Options &options, const Case &spec) {
 }
 
 // The dtype changes least often, because that refills the tensors.
-std::vector<Case> chosen_cases(const Options &options) {
-    std::vector<Case> kinds, cases;
+std::vector<Case> chosen_kinds(const Options &options) {
+    std::vector<Case> kinds;
     for (const auto &dtype : chosen(dtypes, options.at("dtype")))
         for (const auto &fusion : chosen(fusions, options.at("fusion")))
             for (const auto &operation : chosen(operations, options.at("op")))
                 if (fusion.name == "none" || operation.with_residual.inputs > 0)
                     kinds.push_back({operation, fusion, dtype, {}, {}, {}, {}});
-    for (const Case &kind : kinds)
+    return kinds;
+}
+
+std::vector<Case> chosen_cases(const Options &options) {
+    std::vector<Case> cases;
+    for (const Case &kind : chosen_kinds(options))
         for (const auto &variant : chosen(variants, options.at("variant")))
             for (const auto &shape : chosen_shapes(options, kind))
                 for (const auto &isa : chosen_isas(options.at("isa")))

@@ -1,5 +1,7 @@
 """Turns benchmark results into Markdown tables."""
 
+# ruff: noqa: RUF001 (the multiplication signs are meant)
+
 from collections.abc import Callable, Iterable
 from statistics import geometric_mean, median
 from typing import Any

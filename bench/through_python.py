@@ -17,7 +17,6 @@ from typing import Any
 import bnorm
 import bnorm.torch
 import torch
-
 from results import Case, parse_case
 
 Call = Callable[[], object]

@@ -35,8 +35,10 @@ struct LendingAllocator final : c10::Allocator {
 
     LendingAllocator() { c10::SetCPUAllocator(this); }
     c10::DataPtr allocate(size_t bytes) override {
-        if (offer.request > 0 && bytes == offer.bytes && --offer.request == 0)
-            return {offer.data, at::kCPU};
+        if (offer.request > 0 && bytes == offer.bytes) {
+            offer.request--;
+            if (offer.request == 0) return {offer.data, at::kCPU};
+        }
         return c10::GetDefaultCPUAllocator()->allocate(bytes);
     }
     [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
