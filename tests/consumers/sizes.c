@@ -1,6 +1,6 @@
 /* Sizes and counts at the edge of size_t, for the targets where that has 32 bits and no Criterion.
  */
-#include <bnorm.h>
+#include <bnorm_online.h>
 #include <limits.h>
 #include <stdio.h>
 
@@ -27,6 +27,13 @@ static void sizes_do_not_wrap(void) {
     EXPECT(train(2, 2, 1, quarter + 2) == BNORM_ERROR_SIZE);
     EXPECT(train(5, 1, 1, quarter) == BNORM_ERROR_SIZE);
     EXPECT(bnorm_prepared_size(quarter + 1) == 0);
+
+    const bnorm_online_layer wide = bnorm_online_default(BNORM_ONLINE_NORM, quarter + 1);
+    EXPECT(bnorm_online_state_size(&wide) == 0);
+    /* What is saved for each sample is larger than the sample. */
+    const bnorm_online_layer narrow = bnorm_online_default(BNORM_ONLINE_NORM, 1);
+    const bnorm_shape pairs = {BNORM_F16, quarter / 2 - 1, 1, 2};
+    EXPECT(bnorm_online_saved_size(&narrow, &pairs, 0) == 0);
 
     const bnorm_shape shape = {BNORM_F32, 4096, 4096, 1};
     EXPECT(bnorm_workspace_size(&shape, quarter) >= bnorm_workspace_size(&shape, 2));

@@ -1,7 +1,7 @@
 /* Measures the stack that the library uses: the calls run on a thread whose stack was filled with
  * a pattern, and the deepest byte that changed is the answer. */
 #define _POSIX_C_SOURCE 200809L
-#include <bnorm.h>
+#include <bnorm_online.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +27,7 @@ static void in_turn(void *pool, void (*task)(void *, size_t), void *arg, size_t 
     for (size_t i = 0; i < count; i++) task(arg, i);
 }
 
-static void call_everything(bnorm_shape shape, bnorm_activation activation, bnorm_isa isa) {
+static void call_batch_norm(bnorm_shape shape, bnorm_activation activation, bnorm_isa isa) {
     bnorm_context context = {.isa = isa, .threads = 2, .parallel_for = in_turn};
     bnorm_layer layer = bnorm_layer_default(shape.channels);
     layer.running_mean = running_mean;
@@ -66,17 +66,47 @@ static void call_everything(bnorm_shape shape, bnorm_activation activation, bnor
     free(prepared);
 }
 
+static void call_online(bnorm_shape shape, bnorm_online_method method, bnorm_isa isa) {
+    bnorm_context context = {.isa = isa, .threads = 2, .parallel_for = in_turn};
+    bnorm_online_layer layer = bnorm_online_default(method, shape.channels);
+    layer.param_dtype = shape.dtype == BNORM_F64 ? BNORM_F64 : BNORM_F32;
+    layer.online.guard = shape.channels % 2 ? BNORM_GUARD_CLAMP : BNORM_GUARD_LAYER_SCALING;
+    layer.state = malloc(bnorm_online_state_size(&layer));
+    void *saved = malloc(bnorm_online_saved_size(&layer, &shape, 0));
+    bnorm_online_forward_args forward = {.shape = shape, .x = x, .y = y, .saved = saved};
+    bnorm_online_backward_args backward = {
+        .shape = shape, .x = x, .dy = dy, .saved = saved, .dx = y, .dweight = dweight};
+    /* Eval needs one batch that entered the state, which x may be too large to do. */
+    bnorm_online_forward_args zeros = {.shape = shape, .x = residual, .y = y};
+
+    check(bnorm_online_reset(&layer));
+    check(bnorm_online_forward_train(&layer, &zeros, &context));
+    check(bnorm_online_forward_train(&layer, &forward, &context));
+    check(bnorm_online_backward(&layer, &backward, &context));
+    check(bnorm_online_end_batch(&layer, dweight, dbias));
+    check(bnorm_online_forward_eval(&layer, &forward, &context));
+    check(bnorm_online_backward(&layer, &backward, &context));
+    free(saved);
+    free(layer.state);
+}
+
+static void call_on_small_shapes(bnorm_dtype dtype, bnorm_isa isa) {
+    const bnorm_shape shapes[] = {
+        {dtype, 9, 3, 1}, {dtype, 9, 70, 1}, {dtype, 9, 5, 7}, {dtype, 2, 3, 300}};
+    for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
+        for (bnorm_activation f = BNORM_IDENTITY; f <= BNORM_GELU; f++)
+            call_batch_norm(shapes[i], f, isa);
+        for (bnorm_online_method m = BNORM_ONLINE_NORM; m <= BNORM_FILTER_RESPONSE_NORM; m++)
+            call_online(shapes[i], m, isa);
+    }
+}
+
 static void *exercise(void *unused) {
-    static const size_t sizes[][3] = {{9, 3, 1}, {9, 70, 1}, {9, 5, 7}, {2, 3, 300}, {250, 512, 1}};
-    enum { SMALL = 4, ALL = 5 };
     caller = __builtin_frame_address(0);
-    for (bnorm_isa isa = BNORM_ISA_SCALAR; isa <= BNORM_ISA_AVX512; isa++) {
-        if (!bnorm_isa_available(isa)) continue;
-        for (bnorm_dtype dtype = BNORM_F32; dtype <= BNORM_BF16; dtype++)
-            for (bnorm_activation f = BNORM_IDENTITY; f <= BNORM_GELU; f++)
-                for (int i = 0; i < (f == BNORM_GELU && isa == bnorm_best_isa() ? ALL : SMALL); i++)
-                    call_everything((bnorm_shape){dtype, sizes[i][0], sizes[i][1], sizes[i][2]}, f,
-                                    isa);
+    for (bnorm_dtype dtype = BNORM_F32; dtype <= BNORM_BF16; dtype++) {
+        for (bnorm_isa isa = BNORM_ISA_SCALAR; isa <= BNORM_ISA_AVX512; isa++)
+            if (bnorm_isa_available(isa)) call_on_small_shapes(dtype, isa);
+        call_batch_norm((bnorm_shape){dtype, 250, CHANNELS, 1}, BNORM_GELU, BNORM_ISA_BEST);
     }
     return unused;
 }
