@@ -8,29 +8,19 @@ static void require_hard_inputs(bool planes) {
         count = scaled(count, count > 4096 ? count / 32 : count);
         trial t = hard_trial(&hard_inputs[i], count, planes);
         if (count > 4096) t.sample = 3; /* the channels are all alike */
-        require_trial(t);
+        fixture f;
+        open_hard_input(&f, t);
+        require_fixture(&f);
+        if (t.method == EVAL) {
+            f.trial.method = PREPARED;
+            require_fixture(&f);
+        }
+        fixture_close(&f);
     }
 }
 
 Test(accuracy, hard_inputs_as_rows) { require_hard_inputs(false); }
 Test(accuracy, hard_inputs_as_planes) { require_hard_inputs(true); }
-
-/* x*scale + shift would cancel two numbers near 3e8 here. */
-Test(accuracy, eval_at_a_large_running_mean_gives_the_bias) {
-    for (unsigned i = 0; i < 4; i++) {
-        fixture f;
-        fixture_open(&f, &(trial){.shape = shape_as(i % 2, BNORM_F32, 99, 3),
-                                  .method = i / 2 ? EVAL : PREPARED});
-        for (size_t c = 0; c < 3; c++) {
-            set_channel(&f, X, c, 1e6 + 0.1);
-            set_channel(&f, OLD_MEAN, c, 1e6 + 0.1);
-            set_channel(&f, OLD_VAR, c, 0);
-            set_channel(&f, BIAS, c, 0.3);
-        }
-        require_fixture(&f);
-        fixture_close(&f);
-    }
-}
 
 /* A tiny eps hides no error in the variance. */
 static void require_patterns(bnorm_dtype dtype) {
