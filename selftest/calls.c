@@ -6,7 +6,7 @@
 
 enum { PART_COUNT = 4 };
 
-static void shuffled_for(void *pool, void (*task)(void *, size_t), void *arg, size_t count) {
+void shuffled_for(void *pool, void (*task)(void *, size_t), void *arg, size_t count) {
     fixture *f = pool;
     uint64_t seed = f->trial.seed + f->trial.threads;
     size_t *order = must_allocate(count, sizeof *order);

@@ -32,9 +32,11 @@ static bool tensors_agree(const fixture *f, const fixture *scalar, role output, 
 /* Every other check compares through the oracle, which the scalar path must satisfy as well. */
 static bool agrees_with_scalar(bnorm_isa isa, bnorm_dtype dtype, report *r) {
     bool agree = true;
-    for (unsigned i = 0; agree && i < 2 * METHOD_COUNT; i++) {
-        bnorm_shape rows = {dtype, 21, 37, 1}, planes = {dtype, 2, 3, 83};
-        trial t = {.shape = i % 2 ? rows : planes, .method = (method)(i / 2), .seed = i};
+    for (unsigned i = 0; agree && i < METHOD_COUNT * ACTIVATION_COUNT; i++) {
+        bnorm_shape rows = {dtype, 11, 21, 1}, planes = {dtype, 2, 2, 67};
+        trial t = {.shape = i % 2 ? rows : planes, .seed = i, .residual = i / 2 % 2};
+        t.method = (method)(i % METHOD_COUNT);
+        t.activation = (bnorm_activation)(i / METHOD_COUNT);
         fixture f, scalar;
         fixture_open(&f, &t);
         fixture_open(&scalar, &t);

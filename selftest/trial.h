@@ -132,6 +132,8 @@ bool fail(report *r, const fixture *f, const char *format, ...);
 void fill_inputs(fixture *f);
 
 /* calls.c */
+/* A bnorm_parallel_for whose pool is a fixture. */
+void shuffled_for(void *pool, void (*task)(void *, size_t), void *arg, size_t count);
 void fixture_run(fixture *f, bnorm_isa isa);
 bnorm_forward_args forward_args_of(const fixture *f);
 bnorm_backward_args backward_args_of(const fixture *f);

@@ -1,18 +1,23 @@
 test_args = ['-D_DEFAULT_SOURCE']
 threads_dep = dependency('threads')
 
-# Linked statically, so that --wrap reaches the library's malloc.
+selftest_main = static_library('selftest_main', '../selftest/main.c',
+  c_args: '-Dmain=selftest_main', dependencies: [checks_dep, bnorm_static_dep])
+
+# Linked statically, so that --wrap reaches calls inside the library.
 suite = executable('bnorm-tests',
   'emulator.c', 'overlap.c', 'support.c',
   'test_accuracy.c', 'test_activations.c', 'test_behaviour.c', 'test_dispatch.c', 'test_errors.c',
   'test_inference.c', 'test_onnx.c', 'test_overlap.c', 'test_phases.c', 'test_resources.c',
-  'test_shapes.c', 'test_sizes.c',
+  'test_selftest.c', 'test_shapes.c', 'test_sizes.c',
   c_args: test_args + ['-DPROJECT_VERSION="@0@"'.format(meson.project_version()),
                        '-DSANITIZED=@0@'.format((get_option('b_sanitize') != 'none').to_int())],
-  link_args: '-Wl,--wrap=malloc',
+  link_args: '-Wl,--wrap=malloc,--wrap=bnorm_select_kernels', link_with: selftest_main,
   dependencies: [checks_dep, bnorm_static_dep, dependency('criterion'), threads_dep],
   override_options: 'optimization=1')
 test('criterion', suite, suite: 'criterion', timeout: 1800)
+
+executable('bnorm-errors', 'measure.c', dependencies: [checks_dep, bnorm_static_dep])
 
 threads = executable('bnorm-threads', 'threads.c', c_args: test_args,
   dependencies: [checks_dep, bnorm_static_dep, threads_dep])

@@ -15,7 +15,7 @@ static inline size_t choose(choices *from, size_t limit) {
     size_t value = 0;
     for (size_t reach = 1; reach < limit && from->left; reach <<= 8, from->left--)
         value = value << 8 | *from->next++;
-    return value % limit;
+    return limit > 1 ? value % limit : 0;
 }
 
 /* Checks that an overlap is refused, that disjoint slices of one tensor are not, and that only the

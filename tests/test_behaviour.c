@@ -2,6 +2,7 @@
 #include "support.h"
 
 #include <fenv.h>
+#include <sys/mman.h>
 
 enum { VALUES = 131, CHANNELS = 19 };
 
@@ -106,7 +107,8 @@ static void spoil_channels(fixture *f, bnorm_isa isa) {
         REQUIRE(isnan(get_value(f, Y, 7, i)) && isnan(get_value(f, DX, 7, i)), "NaN was lost");
         REQUIRE(isnan(get_value(f, Y, 8, i)), "an infinite batch gave a number");
     }
-    cr_assert(isnan(get_value(f, DWEIGHT, 7, 0)));
+    cr_assert(isnan(get_value(f, MEAN, 7, 0)) && isnan(get_value(f, INVSTD, 7, 0)));
+    cr_assert(isnan(get_value(f, DWEIGHT, 7, 0)) && isfinite(get_value(f, DBIAS, 7, 0)));
 }
 
 Test(behaviour, a_nonfinite_channel_keeps_its_statistics_and_the_others_proceed) {
@@ -196,7 +198,7 @@ static void constant_channels(fixture *f, bnorm_isa isa) {
         store_number(dtype, bias, 0, get_value(f, BIAS, c, 0));
         REQUIRE_NEAR(get_value(f, RUNNING_VAR, c, 0), 0, 0);
         REQUIRE_NEAR(get_value(f, MEAN, c, 0), get_value(f, X, c, 0), 0);
-        for (size_t i = 0; i < VALUES; i++)
+        for (size_t i = 0; i < f->trial.shape.outer * f->trial.shape.inner; i++)
             REQUIRE_NEAR(get_value(f, Y, c, i), load_number(dtype, bias, 0), 0);
     }
 }
@@ -204,6 +206,16 @@ static void constant_channels(fixture *f, bnorm_isa isa) {
 Test(behaviour, a_constant_channel_gives_exactly_the_bias) {
     for_each_fixture((trial){0}, constant_channels);
     for_each_fixture((trial){.method = PHASES}, constant_channels);
+}
+
+Test(behaviour, a_constant_channel_stays_exact_over_many_blocks) {
+    for (unsigned planes = 0; planes < 2; planes++) {
+        fixture f;
+        bnorm_shape shape = shape_as(planes, BNORM_F32, scaled(100003, 5003), CHANNELS);
+        fixture_open(&f, &(trial){.shape = shape, .sample = CHANNELS, .threads = 3});
+        constant_channels(&f, BNORM_ISA_BEST);
+        fixture_close(&f);
+    }
 }
 
 static void zero_and_negative_weights(fixture *f, bnorm_isa isa) {
@@ -245,4 +257,42 @@ static void floating_point_mode(fixture *f, bnorm_isa isa) {
 
 Test(behaviour, the_floating_point_mode_is_left_alone) {
     for_each_fixture((trial){.activation = BNORM_GELU}, floating_point_mode);
+}
+
+/* Weights are often mapped from a file, and a layer is shared between threads. */
+static void read_only_inputs(fixture *f, bnorm_isa isa) {
+    for (role r = X; r < Y; r++) {
+        const tensor *t = &f->tensors[r];
+        if (t->data) cr_assert_eq(mprotect(t->data, t->bytes, PROT_READ), 0);
+    }
+    if (!is_training(f->trial.method)) {
+        f->layer.running_mean = f->tensors[OLD_MEAN].data;
+        f->layer.running_var = f->tensors[OLD_VAR].data;
+    }
+    require_passes(f, isa, BNORM_OK);
+}
+
+Test(behaviour, inputs_may_be_read_only) {
+    for (method how = TRAIN; how < METHOD_COUNT; how++) {
+        trial t = {.method = how, .activation = BNORM_RELU, .residual = true};
+        t.placement.allocator = &guard_before;
+        for_each_fixture(t, read_only_inputs);
+    }
+}
+
+Test(behaviour, any_number_of_threads_may_be_offered) {
+    trial t = {.shape = {BNORM_F32, 3, 67, 1}, .repeats = scaled(9000, 900), .threads = SIZE_MAX};
+    for (unsigned i = 0; i < 2; i++, t.workspace = true) require_trial(t);
+}
+
+Test(behaviour, threads_without_a_pool_mean_the_calling_thread) {
+    fixture f;
+    fixture_open(&f, &(trial){.shape = {BNORM_F32, 3, 67, 1}, .repeats = 3000, .omit = ~0U});
+    fixture_run(&f, BNORM_ISA_BEST);
+    uint64_t bits = fixture_hash(&f, Y, ROLE_COUNT);
+    tensor_erase(&f.tensors[Y]);
+    bnorm_forward_args args = forward_args_of(&f);
+    REQUIRE_OK(bnorm_forward_train(&f.layer, &args, &(bnorm_context){.threads = 8}));
+    cr_assert_eq(fixture_hash(&f, Y, ROLE_COUNT), bits);
+    fixture_close(&f);
 }

@@ -91,7 +91,8 @@ Test(dispatch, names) {
     cr_assert_str_eq(bnorm_isa_name(BNORM_ISA_AVX2), "avx2");
     cr_assert_str_eq(bnorm_isa_name(BNORM_ISA_AVX512), "avx512");
     cr_assert_str_eq(bnorm_isa_name(BNORM_ISA_BEST), bnorm_isa_name(bnorm_best_isa()));
-    cr_assert_not_null(bnorm_isa_name((bnorm_isa)99));
-    cr_assert_not(bnorm_isa_available((bnorm_isa)99));
+    const bnorm_isa unknown = (bnorm_isa)99; /* NOLINT(*EnumCastOutOfRange) */
+    cr_assert_not_null(bnorm_isa_name(unknown));
+    cr_assert_not(bnorm_isa_available(unknown));
     cr_assert_str_eq(bnorm_version(), PROJECT_VERSION);
 }

@@ -133,6 +133,7 @@ static void expect_status(unsigned call, bnorm_status expected, const char *chan
         expect_status(call, status, #__VA_ARGS__);                                                 \
     }
 
+/* NOLINTBEGIN(*EnumCastOutOfRange): unknown values are among the bad arguments */
 Test(errors, the_unchanged_scene_is_valid) { EXPECT(BNORM_OK, EVERY_CALL, (void)0); }
 
 Test(errors, null) {
@@ -233,6 +234,7 @@ Test(errors, overlap) {
     EXPECT(error, COMPUTE_MOMENTS, s.forward.x = s.moments);
     EXPECT(error, GRADIENT_SUMS, s.backward.dy = s.sums);
     EXPECT(error, APPLY_MOMENTS, s.forward.y = s.moments);
+    EXPECT(error, MERGE_MOMENTS, s.moments_at = s.part);
     EXPECT(error, GRADIENT_APPLY, s.backward.dx = s.sums);
     EXPECT(error, FORWARD_PREPARED, s.forward.y = s.prepared + 16);
     EXPECT(error, PREPARE, s.layer.weight = s.prepared + 16);
@@ -248,6 +250,7 @@ Test(errors, alignment) {
     EXPECT(error, BACKWARDS, s.backward.dy = (char *)s.dy + 3);
     EXPECT(error, FUSED | FOLD, s.layer.weight = s.workspace + 1);
     EXPECT(error, FORWARDS, s.forward.mean = (void *)(s.workspace + 2));
+    EXPECT(error, PREPARE | FORWARD_PREPARED, s.prepared_at = (void *)(s.prepared + 1));
 }
 
 Test(errors, workspace) {
@@ -264,6 +267,11 @@ Test(errors, counts) {
     EXPECT(BNORM_ERROR_COUNT, APPLY_MOMENTS, memset(s.moments, 0, sizeof s.moments));
     EXPECT(BNORM_ERROR_COUNT, GRADIENT_APPLY, s.count = ROWS - 1);
     EXPECT(BNORM_ERROR_COUNT, MERGE_MOMENTS, s.moments[C - 1].count = UINT64_MAX);
+    EXPECT(BNORM_ERROR_COUNT, UPDATE_RUNNING, s.moments[C - 1].count++);
+    EXPECT(BNORM_ERROR_COUNT, APPLY_MOMENTS | UPDATE_RUNNING | MERGE_MOMENTS,
+           s.moments[C - 1].m2 = -1);
+    EXPECT(BNORM_ERROR_COUNT, MERGE_MOMENTS, s.part[C - 1].m2 = -1);
+    EXPECT(BNORM_ERROR_ONE_VALUE, GRADIENT_APPLY, s.count = s.backward.shape.outer = 1);
     EXPECT(BNORM_ERROR_ONE_VALUE, UPDATE_RUNNING,
            s.moments[0].count = s.moments[1].count = s.moments[2].count = 1);
 }
@@ -273,9 +281,13 @@ Test(errors, prepared) {
     EXPECT(BNORM_ERROR_PREPARED, FORWARD_PREPARED, memset(s.prepared, 0, sizeof s.prepared));
 }
 
-Test(errors, nothing_is_printed, .init = cr_redirect_stderr) {
+Test(errors, nothing_is_printed) {
+    cr_redirect_stdout();
+    cr_redirect_stderr();
     EXPECT(BNORM_ERROR_EPS, FUSED, s.layer.eps = -1);
     EXPECT(BNORM_NONFINITE, FORWARD_TRAIN, s.x[0] = NAN);
+    fflush(stdout);
+    cr_assert_stdout_eq_str("");
     cr_assert_stderr_eq_str("");
 }
 
@@ -291,3 +303,4 @@ Test(errors, each_status_has_a_text_of_its_own) {
     cr_expect_not_null(strstr(bnorm_status_string(BNORM_ERROR_OVERLAP), "overlap"));
     cr_expect_not_null(strstr(bnorm_status_string(BNORM_ERROR_WORKSPACE), "workspace"));
 }
+/* NOLINTEND(*EnumCastOutOfRange) */

@@ -40,14 +40,15 @@ static void require_fold(trial t, bool has_bias, bnorm_isa isa) {
     bnorm_fold_args args = {t.shape, f.tensors[t.in_place ? Y : X].data,
                             has_bias ? f.tensors[DBIAS].data : NULL, f.tensors[Y].data,
                             f.tensors[folded_bias].data};
-    REQUIRE_OK(bnorm_fold(&f.layer, &args, &(bnorm_context){.isa = isa}));
+    bnorm_context context = {.isa = isa, .threads = 3, .parallel_for = shuffled_for, .pool = &f};
+    REQUIRE_OK(bnorm_fold(&f.layer, &args, &context));
 
     double u = t.shape.dtype == BNORM_F64 ? 1e-12 : 2e-6;
     for (size_t c = 0; c < t.shape.channels; c++) {
-        double scale =
-            get_value(&f, WEIGHT, c, 0) / sqrt(get_value(&f, OLD_VAR, c, 0) + f.layer.eps);
+        double scale = (f.layer.weight ? get_value(&f, WEIGHT, c, 0) : 1) /
+                       sqrt(get_value(&f, OLD_VAR, c, 0) + f.layer.eps);
         double moved = scale * ((has_bias ? (double)c - 2.5 : 0) - get_value(&f, OLD_MEAN, c, 0));
-        double bias = get_value(&f, BIAS, c, 0);
+        double bias = f.layer.bias ? get_value(&f, BIAS, c, 0) : 0;
         REQUIRE_NEAR(get_value(&f, folded_bias, c, 0), moved + bias,
                      u * (fabs(moved) + fabs(bias)));
         for (size_t i = 0; i < t.shape.outer * t.shape.inner; i++) {
@@ -70,9 +71,18 @@ Test(fold, both_orders_with_and_without_a_bias_and_in_place) {
                 t.method = EVAL;
                 t.activation = BNORM_RELU; /* which folding leaves to the caller */
                 t.in_place = k & 2;
+                t.omit = (k % 3 == 1) << WEIGHT | (k % 5 == 1) << BIAS;
                 require_fold(t, k & 4, isa);
             }
         }
+    }
+}
+
+Test(fold, weights_large_enough_for_threads_and_no_weights_at_all) {
+    for (unsigned k = 0; k < 4; k++) {
+        size_t count = k < 2 ? scaled(2304, 300) : 0;
+        trial t = {.shape = shape_as(k % 2, BNORM_F32, count, 259), .method = EVAL, .seed = k};
+        require_fold(t, true, BNORM_ISA_BEST);
     }
 }
 

@@ -45,6 +45,35 @@ Test(phases, merging_gives_the_moments_of_the_whole) {
     cr_assert_arr_eq(&empty, (char[24]){0}, 24);
 }
 
+/* As over data larger than memory. The values are 1e6 + 0, 1, ... 9 in turn. */
+Test(phases, a_long_stream_of_small_parts_keeps_the_bounds) {
+    const size_t count = scaled(300000, 30000);
+    bnorm_moments total = {0};
+    for (size_t i = 0; i < count; i += 3) {
+        float x[3];
+        for (size_t k = 0; k < 3; k++) x[k] = 1e6F + (float)((i + k) % 10);
+        bnorm_moments part = moments_of(x, 3);
+        REQUIRE_OK(bnorm_merge_moments(&total, &part, 1));
+    }
+    cr_assert_eq(total.count, count);
+    REQUIRE_NEAR(total.mean, 1e6 + 4.5, 2e-6 * sqrt(8.25));
+    REQUIRE_NEAR(total.m2 / (double)count, 8.25, 4e-6 * 8.25);
+}
+
+/* The status lets a caller veto the update. */
+Test(phases, each_phase_gives_notice_of_a_nonfinite_batch) {
+    float running[] = {5, 6}, x[] = {1, INFINITY}, y[2];
+    bnorm_layer layer = tracking(running);
+    bnorm_forward_args args = column(x, y, 2), empty = column(NULL, NULL, 0);
+    bnorm_moments part, total = moments_of((float[]){1, 2, 3}, 3);
+    REQUIRE_STATUS(bnorm_compute_moments(&layer, &args, &part, NULL), BNORM_NONFINITE);
+    cr_assert_geq(bnorm_merge_moments(&total, &part, 1), BNORM_OK);
+    REQUIRE_STATUS(bnorm_update_running(&layer, &total), BNORM_NONFINITE);
+    REQUIRE_STATUS(bnorm_apply_moments(&layer, &args, &total, NULL), BNORM_NONFINITE);
+    REQUIRE_STATUS(bnorm_apply_moments(&layer, &empty, &total, NULL), BNORM_NONFINITE);
+    cr_assert(running[0] == 5 && running[1] == 6 && isnan(y[0]));
+}
+
 Test(phases, counts_have_64_bits) {
     const uint64_t many = (uint64_t)1 << 40;
     bnorm_moments total = {many, -1, 0}, part = {3 * many, 3, 0};
@@ -123,6 +152,18 @@ Test(conventions, worked_by_hand) {
     }
 }
 
+Test(conventions, the_cumulative_average_weighs_all_batches_alike) {
+    float running[] = {7, 16}, y[2];
+    bnorm_layer layer = tracking(running);
+    layer.convention = BNORM_CUMULATIVE;
+    for (; layer.batches_tracked < 10; layer.batches_tracked++) {
+        bnorm_forward_args args = column((float[]){0, 2 * (float)layer.batches_tracked}, y, 2);
+        REQUIRE_OK(bnorm_forward_train(&layer, &args, NULL));
+    }
+    REQUIRE_NEAR(running[0], 4.5, 2e-6);
+    REQUIRE_NEAR(running[1], 57, 2e-5);
+}
+
 /* Running statistics of {0, 2} at three parts to one with the batch {9} are those of the union
  * {0, 0, 0, 2, 2, 2, 9, 9}: mean 3, variance 12.75. */
 Test(adaptation, pools_as_the_union_of_the_data_would) {
@@ -135,4 +176,12 @@ Test(adaptation, pools_as_the_union_of_the_data_would) {
     REQUIRE_NEAR(y[0], 8 / sqrt(1 + 1e-5), 1e-6);
     REQUIRE_OK(bnorm_forward_adapt(&layer, &args, 1, NULL));
     cr_assert(y[0] == 0 && running[0] == 1 && running[1] == 1);
+}
+
+Test(adaptation, gives_notice_of_a_nonfinite_batch) {
+    float running[] = {1, 1}, y[2];
+    bnorm_layer layer = tracking(running);
+    bnorm_forward_args args = column((float[]){9, NAN}, y, 2);
+    REQUIRE_STATUS(bnorm_forward_adapt(&layer, &args, 0.25, NULL), BNORM_NONFINITE);
+    cr_assert(isnan(y[0]) && isnan(y[1]) && running[0] == 1 && running[1] == 1);
 }

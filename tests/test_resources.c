@@ -7,13 +7,13 @@
 static size_t mallocs;
 static bool malloc_fails;
 
-/* NOLINTBEGIN(*-reserved-identifier, cert-dcl*): the linker's names */
+/* NOLINTBEGIN(*-reserved-identifier, cert-dcl*, misc-use-internal-linkage): the linker's names */
 void *__real_malloc(size_t size);
 void *__wrap_malloc(size_t size) {
     mallocs++;
     return malloc_fails ? NULL : __real_malloc(size);
 }
-/* NOLINTEND(*-reserved-identifier, cert-dcl*) */
+/* NOLINTEND(*-reserved-identifier, cert-dcl*, misc-use-internal-linkage) */
 
 static const trial large[] = {
     {.shape = {BNORM_F32, 2, 5000, 1}, .repeats = 40, .threads = 8},
@@ -24,7 +24,8 @@ static const trial large[] = {
 };
 
 static void for_each_large(void (*test)(fixture *)) {
-    for (size_t i = 0; i < COUNT(large) * METHOD_COUNT; i += scaled(1, 3)) {
+    for (size_t i = 0; i < COUNT(large) * METHOD_COUNT; i++) {
+        if (i % METHOD_COUNT && i % scaled(1, 7)) continue;
         trial t = large[i / METHOD_COUNT];
         t.shape.dtype = nth_dtype(t.shape.dtype);
         t.method = (method)(i % METHOD_COUNT);
@@ -45,37 +46,64 @@ static void run_with_workspace(fixture *f) {
 
 Test(resources, with_a_workspace_nothing_is_allocated) { for_each_large(run_with_workspace); }
 
-static size_t refusals;
+enum { CALLS = 11 };
 
-static void run_without_memory(fixture *f) {
-    if (f->trial.method == PHASES || f->trial.method == PREPARED) return; /* several calls each */
-    for (role r = RUNNING_MEAN; r < ROLE_COUNT; r++)
-        tensor_copy(&f->tensors[r], &f->tensors[r - RUNNING_MEAN + OLD_MEAN]);
+/* Each call that takes a context, on a fixture that has all its arrays. */
+static bnorm_status make_call(unsigned call, fixture *f, tensor *records, const void *prepared) {
+    bnorm_layer *layer = &f->layer;
     bnorm_forward_args forward = forward_args_of(f);
     bnorm_backward_args backward = backward_args_of(f);
-    for (unsigned call = 0; call < 2; call++) {
-        uint64_t hash = fixture_hash(f, X, ROLE_COUNT);
-        size_t before = mallocs;
-        malloc_fails = true;
-        bnorm_status status;
-        if (f->trial.method == TRAIN) {
-            status = call ? bnorm_backward_train(&f->layer, &backward, NULL)
-                          : bnorm_forward_train(&f->layer, &forward, NULL);
-        } else if (f->trial.method == EVAL) {
-            status = call ? bnorm_backward_eval(&f->layer, &backward, NULL)
-                          : bnorm_forward_eval(&f->layer, &forward, NULL);
-        } else {
-            status = bnorm_forward_adapt(&f->layer, &forward, 0.5, NULL);
-        }
-        malloc_fails = false;
-        cr_assert_leq(mallocs - before, 1);
-        cr_assert_eq(status == BNORM_ERROR_MEMORY, mallocs > before);
-        if (status < 0) cr_assert_eq(fixture_hash(f, X, ROLE_COUNT), hash);
-        refusals += status < 0;
+    bnorm_fold_args fold = {forward.shape, forward.x, NULL, forward.y, backward.dbias};
+    void *moments = records[0].data, *sums = records[1].data;
+    switch (call) {
+    case 0: return bnorm_compute_moments(layer, &forward, moments, NULL);
+    case 1: return bnorm_apply_moments(layer, &forward, moments, NULL);
+    case 2: return bnorm_gradient_sums(layer, &backward, sums, NULL);
+    case 3: return bnorm_gradient_apply(layer, &backward, sums, 1 << 30, NULL);
+    case 4: return bnorm_forward_train(layer, &forward, NULL);
+    case 5: return bnorm_backward_train(layer, &backward, NULL);
+    case 6: return bnorm_forward_eval(layer, &forward, NULL);
+    case 7: return bnorm_backward_eval(layer, &backward, NULL);
+    case 8: return bnorm_forward_adapt(layer, &forward, 0.5, NULL);
+    case 9: return bnorm_forward_prepared(prepared, &forward, NULL);
+    default: return bnorm_fold(layer, &fold, NULL);
     }
 }
 
-Test(resources, a_failed_malloc_is_a_clean_error) {
+static uint64_t hash_outputs(const fixture *f, const tensor *records) {
+    return tensor_hash(&records[0], tensor_hash(&records[1], fixture_hash(f, Y, ROLE_COUNT)));
+}
+
+static size_t refusals;
+
+static void run_without_memory(fixture *f) {
+    if (f->trial.method != TRAIN) return;
+    fixture_run(f, BNORM_ISA_BEST);
+    size_t channels = f->layer.channels, size = bnorm_prepared_size(channels);
+    tensor records[] = {tensor_create((bnorm_shape){BNORM_F64, 1, channels, 3}, (placement){0}, 0),
+                        tensor_create((bnorm_shape){BNORM_F64, 1, channels, 2}, (placement){0}, 0)};
+    bnorm_prepared *prepared = must_allocate(size, 1);
+    REQUIRE_OK(bnorm_prepare(&f->layer, prepared, size));
+    for (unsigned call = 0; call < CALLS; call++) {
+        uint64_t hash = hash_outputs(f, records);
+        size_t before = mallocs;
+        malloc_fails = true;
+        bnorm_status status = make_call(call, f, records, prepared);
+        malloc_fails = false;
+        cr_assert_eq(status == BNORM_ERROR_MEMORY, mallocs > before, "call %u", call);
+        if (status < 0) cr_assert_eq(hash_outputs(f, records), hash, "call %u wrote", call);
+        refusals += status < 0;
+
+        before = mallocs;
+        cr_assert_geq(make_call(call, f, records, prepared), BNORM_OK, "call %u", call);
+        cr_assert_leq(mallocs - before, 1, "call %u", call);
+    }
+    free(prepared);
+    tensor_destroy(&records[0]);
+    tensor_destroy(&records[1]);
+}
+
+Test(resources, a_failed_malloc_is_a_clean_error_and_one_is_enough) {
     for_each_large(run_without_memory);
     cr_assert_gt(refusals, 0, "no shape needed the heap");
 }

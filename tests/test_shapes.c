@@ -1,4 +1,5 @@
 /* Tails, strides and optional arrays on small tensors. test_sizes.c has the larger ones. */
+#include "random.h"
 #include "support.h"
 
 static void require_both_modes(trial t) {
@@ -65,3 +66,37 @@ static void require_random(uint64_t first_seed, size_t trials, size_t elements) 
 
 Test(shapes, random_small) { require_random(1000, scaled(2000, 200), 2000); }
 Test(shapes, random_large) { require_random(5000, scaled(60, 8), 200000); }
+
+/* A channel stride alone sets the outer stride, also where there is no second channel. */
+Test(shapes, one_channel_with_a_channel_stride) {
+    for (size_t inner = 1; inner < 100; inner *= 3) {
+        require_both_modes(
+            (trial){.shape = {BNORM_F32, 12, 1, inner}, .placement.layout = PADDED_PLANES});
+    }
+}
+
+/* An input's rows and planes may overlap each other, as sliding windows do. */
+Test(shapes, inputs_may_have_any_strides) {
+    for (uint64_t seed = 0; seed < scaled(300, 30); seed++) {
+        trial t = random_trial(seed, nth_dtype(seed), 600);
+        t.in_place = false;
+        t.difficulty = ORDINARY;
+        fixture f;
+        fixture_open(&f, &t);
+        uint64_t state = ~seed;
+        for (role r = X; r <= DY; r++) {
+            tensor *input = &f.tensors[r];
+            if (!input->data) continue;
+            size_t reach = 3 * t.shape.inner, count = (t.shape.outer + t.shape.channels) * reach;
+            tensor_destroy(input);
+            *input = tensor_create((bnorm_shape){t.shape.dtype, 1, 1, count}, t.placement, 0);
+            for (size_t i = 0; i < count; i++)
+                store_number(t.shape.dtype, input->data, i, random_normal(&state));
+            input->shape = t.shape;
+            input->outer_step = input->strides.outer = 1 + random_below(&state, reach);
+            input->channel_step = input->strides.channel = 1 + random_below(&state, reach);
+        }
+        require_fixture(&f);
+        fixture_close(&f);
+    }
+}

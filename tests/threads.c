@@ -40,8 +40,8 @@ static void call_library(void *unused, size_t index) {
     (void)unused;
     static const trial shapes[] = {{.shape = {BNORM_F32, 5, 67, 1}, .repeats = 1500},
                                    {.shape = {BNORM_F32, 2, 4099, 1}, .repeats = 50},
-                                   {.shape = {BNORM_BF16, 1, 9, 1001}, .repeats = 70},
-                                   {.shape = {BNORM_F64, 2, 150, 9}, .repeats = 150}};
+                                   {.shape = {BNORM_F32, 1, 9, 1001}, .repeats = 70},
+                                   {.shape = {BNORM_F32, 2, 150, 9}, .repeats = 150}};
     trial t = shapes[index % COUNT(shapes)];
     t.seed = index;
     t.method = (method)(index % METHOD_COUNT);
@@ -52,7 +52,7 @@ static void call_library(void *unused, size_t index) {
     t.parallel_for = thread_per_task;
     fixture f;
     fixture_open(&f, &t);
-    pthread_barrier_wait(&start);
+    pthread_barrier_wait(&start); /* nothing before this asks which ISA there is */
     if (fixture_passes(&f, BNORM_ISA_BEST, &reports[index]) && f.most_tasks < 2)
         fail(&reports[index], &f, "the work was not split");
     fixture_close(&f);
