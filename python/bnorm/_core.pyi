@@ -72,3 +72,47 @@ def backward(
     total: int | None,
     /,
 ) -> None: ...
+
+# The methods of bnorm_online.h. `settings` is the method, eps and a tuple of the method's own. The
+# arrays of `state`, end to end, are the C library's state. Outputs have the samples one after
+# another. With `save`, forward returns what backward needs; it adds 1 to an optional `counter`.
+_OnlineSettings: TypeAlias = tuple[int, float, tuple[object, ...]]
+
+def online_check(settings: _OnlineSettings, /) -> None: ...
+def online_forward(
+    settings: _OnlineSettings,
+    state: tuple[_Array, ...],
+    weight: _Array,
+    bias: _Array,
+    threshold: _Array,
+    training: bool,
+    x: _Array,
+    y: _Array,
+    counter: _Array,
+    save: bool,
+    /,
+) -> bytearray | None: ...
+def online_backward(
+    settings: _OnlineSettings,
+    state: tuple[_Array, ...],
+    weight: _Array,
+    bias: _Array,
+    threshold: _Array,
+    training: bool,
+    x: _Array,
+    dx: _Array,
+    saved: bytearray,
+    dy: _Array,
+    dweight: _Array,
+    dbias: _Array,
+    dthreshold: _Array,
+    /,
+) -> None: ...
+def online_end_batch(
+    settings: _OnlineSettings,
+    state: tuple[_Array, ...],
+    weight: _Array,
+    dweight: _Array,
+    dbias: _Array,
+    /,
+) -> None: ...

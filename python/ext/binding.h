@@ -132,6 +132,6 @@ bool call_store_vectors(call *c); /* false if a value was too large for its arra
 
 #define FASTCALL(function) {#function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL}
 
-extern PyMethodDef batch_norm_methods[];
+extern PyMethodDef batch_norm_methods[], online_methods[];
 
 #endif

@@ -2,6 +2,14 @@
 
 from bnorm.torch._convert import RevertedBatchNormAct, convert, revert
 from bnorm.torch._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormAct
+from bnorm.torch._online import (
+    BatchRenorm,
+    DelayedBatchNorm,
+    FilterResponseNorm,
+    OnlineNorm,
+    StreamingNorm,
+    end_batch,
+)
 from bnorm.torch._sync import SyncBatchNorm
 
 __all__ = [
@@ -9,9 +17,15 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BatchNormAct",
+    "BatchRenorm",
+    "DelayedBatchNorm",
+    "FilterResponseNorm",
+    "OnlineNorm",
     "RevertedBatchNormAct",
+    "StreamingNorm",
     "SyncBatchNorm",
     "convert",
+    "end_batch",
     "revert",
 ]
 
