@@ -10,12 +10,18 @@ permissions:
 
 jobs:
   test:
+    name: ${{ matrix.runner }}
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        include:
+          - runner: ubuntu-24.04
+            stages: all
+          # The stages that run the host's own NEON; the others emulate, or do not depend on the CPU.
+          - runner: ubuntu-24.04-arm
+            stages: suite examples clang sanitize threads python
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 90
+    timeout-minutes: 60
     container:
       # Debian serves every architecture's packages from one source, which scripts/cross uses.
       image: debian:12
@@ -31,4 +37,6 @@ jobs:
       - name: Test
         run: |
           git config --global --add safe.directory '*'
-          scripts/test all
+          scripts/test ${{ matrix.stages }}
+      - name: Show this CPU's speeds
+        run: build-test/selftest/bnorm-selftest
