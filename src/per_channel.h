@@ -17,7 +17,7 @@ static void merge_moments(size_t channels, double *restrict mean, double *restri
 
 static bool all_finite(size_t channels, const double *values) {
     int64_t nonfinite = 0;
-    for (size_t c = 0; c < channels; c++) nonfinite |= !(fabs(values[c]) <= DBL_MAX);
+    for (size_t c = 0; c < channels; c++) nonfinite += !(fabs(values[c]) <= DBL_MAX);
     return !nonfinite;
 }
 
@@ -42,18 +42,18 @@ static bool update_running(const bnorm_layer *layer, size_t first, size_t channe
 
     real *restrict running_mean = (real *)layer->running_mean + first;
     real *restrict running_var = (real *)layer->running_var + first;
-    real_flag all_moved = 1;
+    real_count kept = 0;
     for (size_t c = 0; c < channels; c++) {
         const real old_mean = running_mean[c], old_var = running_var[c];
         const real new_mean = (real)(weighted(keep, old_mean) + take * mean[c]);
         const real new_var = (real)(weighted(keep, old_var) + take_m2 * m2[c]);
-        const real_flag moves = (REAL_FUNCTION(fabs)(new_mean) <= REAL_MAX) &
+        const int moves = (REAL_FUNCTION(fabs)(new_mean) <= REAL_MAX) &
                                 (REAL_FUNCTION(fabs)(new_var) <= REAL_MAX);
         running_mean[c] = moves ? new_mean : old_mean;
         running_var[c] = moves ? new_var : old_var;
-        all_moved &= moves;
+        kept += !moves;
     }
-    return all_moved;
+    return !kept;
 }
 
 /* Leaves the pooled variance in m2. False if the batch's moments were not finite. */

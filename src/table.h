@@ -6,7 +6,8 @@
 #include "kernels.h"
 #include <float.h>
 
-/* `element` is what tensors hold; `real` is what parameters hold and vectors compute in. */
+/* `element` is what tensors hold; `real` is what parameters hold and vectors compute in.
+ * A loop that tests reals vectorizes best if it counts its failures in an integer as wide. */
 #if defined(BNORM_TABLE_F64)
 typedef double element;
 #define TABLE_OF(isa) bnorm_##isa##_f64
@@ -21,16 +22,15 @@ typedef float element;
 #define TABLE_OF(isa) bnorm_##isa##_f32
 #endif
 
-/* A flag as wide as the values lets a loop that tests them vectorize without shuffles. */
 #if defined(BNORM_TABLE_F64)
 typedef double real;
-typedef int64_t real_flag;
+typedef int64_t real_count;
 #define REAL_MIN DBL_MIN
 #define REAL_MAX DBL_MAX
 #define REAL_FUNCTION(name) name
 #else
 typedef float real;
-typedef int32_t real_flag;
+typedef int32_t real_count;
 #define REAL_MIN FLT_MIN
 #define REAL_MAX FLT_MAX
 #define REAL_FUNCTION(name) name##f

@@ -59,7 +59,7 @@ static void invert(size_t channels, const double *m2, double count, double eps, 
     int64_t unsafe = 0;
     for (size_t c = 0; c < channels; c++) {
         invstd[c] = m2[c] * per_value + eps;
-        unsafe |= !((invstd[c] >= least) & (invstd[c] <= 1 / least));
+        unsafe += !((invstd[c] >= least) & (invstd[c] <= 1 / least));
     }
     if (!unsafe) {
         for (size_t c = 0; c < channels; c++) invstd[c] = inverse_root((real)invstd[c]);
@@ -87,16 +87,16 @@ static bool narrow_running(size_t channels, const real *restrict weight, const r
                            const real *restrict mean, const real *restrict var, real eps,
                            real *restrict centre, real *restrict scale, real *restrict shift,
                            real *restrict invstd) {
-    real_flag safe = 1;
+    real_count unsafe = 0;
     for (size_t c = 0; c < channels; c++) {
         centre[c] = mean[c];
         invstd[c] = inverse_root(var[c] + eps);
         scale[c] = weight[c] * invstd[c];
         shift[c] = bias[c];
         /* A negative variance could cancel against eps, which has been rounded. */
-        safe &= are_safe(weight[c], invstd[c], mean[c], scale[c], bias[c]) & (var[c] >= 0);
+        unsafe += !(are_safe(weight[c], invstd[c], mean[c], scale[c], bias[c]) & (var[c] >= 0));
     }
-    return safe;
+    return !unsafe;
 }
 
 static void narrow_statistics(size_t channels, const double *restrict mean,
@@ -112,28 +112,28 @@ static void narrow_statistics(size_t channels, const double *restrict mean,
 static bool narrow_affine(size_t channels, const real *restrict weight, const real *restrict bias,
                           const real *restrict centre, const real *restrict left_out,
                           const real *restrict invstd, real *restrict scale, real *restrict shift) {
-    real_flag safe = 1;
+    real_count unsafe = 0;
     for (size_t c = 0; c < channels; c++) {
         scale[c] = weight[c] * invstd[c];
         shift[c] = bias[c] - left_out[c] * scale[c];
-        safe &= are_safe(weight[c], invstd[c], centre[c], scale[c], shift[c]);
+        unsafe += !are_safe(weight[c], invstd[c], centre[c], scale[c], shift[c]);
     }
-    return safe;
+    return !unsafe;
 }
 
 static bool narrow_gradient_terms(size_t channels, const bnorm_terms *terms,
                                   const real *restrict left_out, const real *restrict invstd,
                                   real *restrict slope, real *restrict offset) {
     const double *restrict exact_slope = terms->slope, *restrict exact_offset = terms->offset;
-    real_flag safe = 1;
+    real_count unsafe = 0;
     for (size_t c = 0; c < channels; c++) {
         const real by_xhat = (real)exact_slope[c];
         slope[c] = by_xhat * invstd[c];
         offset[c] = (real)exact_offset[c] - slope[c] * left_out[c];
-        safe &=
-            (is_safe(slope[c]) | (by_xhat == 0)) & (REAL_FUNCTION(fabs)(offset[c]) <= SAFE_RANGE);
+        unsafe += !((is_safe(slope[c]) | (by_xhat == 0)) &
+                    (REAL_FUNCTION(fabs)(offset[c]) <= SAFE_RANGE));
     }
-    return safe;
+    return !unsafe;
 }
 
 /* Fills the factors of `channels` channels from `first` on. False if one of them needs doubles. */
@@ -162,10 +162,10 @@ static bool narrow_factors(const bnorm_job *job, size_t first, size_t channels,
     }
     if (job->threshold) {
         const real *threshold = params_from(job->threshold, first);
-        real_flag numbers = 1;
-        for (size_t c = 0; c < channels; c++) numbers &= !isnan(threshold[c]);
+        real_count nans = 0;
+        for (size_t c = 0; c < channels; c++) nans += isnan(threshold[c]) != 0;
         memcpy(factor(out, THRESHOLD), threshold, channels * sizeof(real));
-        safe &= numbers;
+        safe &= !nans;
     }
     return safe;
 }

@@ -135,15 +135,15 @@ static bool finish_gradient_sums(size_t channels, const workspace *room, real le
     const real *restrict first = room->sums[0], *restrict second = room->sums[1];
     const real *restrict left_out = factor(room->by_channel, LEFT_OUT);
     const real *restrict invstd = factor(room->by_channel, INVSTD);
-    real_flag safe = 1;
+    real_count unsafe = 0;
     for (size_t c = 0; c < channels; c++) {
         const real moved = second[c] - left_out[c] * invstd[c] * first[c];
         const real size = REAL_FUNCTION(fabs)(first[c]) + REAL_FUNCTION(fabs)(moved);
         gradient[c] = first[c];
         by_xhat[c] = moved;
-        safe &= is_safe_invstd(invstd[c]) & (size <= REAL_MAX) & ((size >= least) | (size == 0));
+        unsafe += !(is_safe_invstd(invstd[c]) & (size <= REAL_MAX) & ((size >= least) | (size == 0)));
     }
-    return safe;
+    return !unsafe;
 }
 
 static bool sum_gradient(const request *asked, const bnorm_tile *tile, const bnorm_terms *terms,
