@@ -117,9 +117,9 @@ typedef enum bnorm_activation {
 
 /* How training moves the running statistics: running = (1 - f)*running + f*batch. */
 typedef enum bnorm_convention {
-    BNORM_PYTORCH,    /* f = momentum; unbiased variance */
-    BNORM_CUMULATIVE, /* f = 1/(batches_tracked + 1); unbiased: PyTorch's momentum=None */
-    BNORM_ONNX,       /* f = 1 - momentum; biased variance */
+    BNORM_PYTORCH = 0,    /* f = momentum; unbiased variance */
+    BNORM_CUMULATIVE = 1, /* f = 1/(batches_tracked + 1); unbiased: PyTorch's momentum=None */
+    BNORM_ONNX = 2,       /* f = 1 - momentum; biased variance */
     BNORM_KERAS = BNORM_ONNX
 } bnorm_convention;
 

@@ -11,6 +11,7 @@ typedef struct backward_call {
     bool frozen;
     bnorm_sums *sums_out;      /* for the first phase alone */
     const bnorm_sums *sums_in; /* for the second phase alone */
+    bool keeps_gradient;       /* see should_keep_gradient() */
     double count;              /* of the values that the sums are over */
 } backward_call;
 
@@ -21,10 +22,49 @@ static bnorm_terms statistics_of(const bnorm_step *step) {
     return (bnorm_terms){.mean = call->args->mean + first, .invstd = call->args->invstd + first};
 }
 
+/* A transcendental's gradient costs more than storing it, so it is computed once, into dresidual or
+ * else dx. That rounds nothing unless the tensors have 16 bits. */
+static bool should_keep_gradient(const bnorm_job *job) {
+    return job->layer->activation >= BNORM_SIGMOID && bnorm_dtype_size(job->shape.dtype) > 2 &&
+           job->tensors[BNORM_OUTPUT].data;
+}
+
+static bnorm_role gradient_keeper(const bnorm_job *job) {
+    return job->tensors[BNORM_DRESIDUAL].data ? BNORM_DRESIDUAL : BNORM_OUTPUT;
+}
+
+static void keep_gradient(const bnorm_step *step, const bnorm_terms *terms) {
+    bnorm_job job = *step->job;
+    job.tensors[BNORM_DRESIDUAL] = job.tensors[gradient_keeper(&job)];
+    job.tensors[BNORM_OUTPUT].data = NULL;
+    job.kernels->gradient_apply(&job, &step->tile, terms, step->scratch);
+}
+
+/* What remains once the gradient is kept: backward without fusion, with that gradient for dy. */
+typedef struct unfused {
+    bnorm_job job;
+    bnorm_layer layer;
+} unfused;
+
+static const bnorm_job *remaining_job(const bnorm_step *step, unfused *room) {
+    const backward_call *call = step->call;
+    if (!call->keeps_gradient) return step->job;
+    *room = (unfused){*step->job, *step->job->layer};
+    room->layer.activation = BNORM_IDENTITY;
+    room->job.layer = &room->layer;
+    bnorm_view *tensors = room->job.tensors;
+    tensors[BNORM_DY] = tensors[gradient_keeper(step->job)];
+    tensors[BNORM_RESIDUAL].data = tensors[BNORM_DRESIDUAL].data = NULL;
+    return &room->job;
+}
+
 static void sums_step(const bnorm_step *step) {
+    const backward_call *call = step->call;
     const bnorm_terms terms = statistics_of(step);
-    step->job->kernels->gradient_sums(step->job, &step->tile, &terms, step->first, step->second,
-                                      step->scratch);
+    if (call->keeps_gradient) keep_gradient(step, &terms);
+    unfused room;
+    step->job->kernels->gradient_sums(remaining_job(step, &room), &step->tile, &terms, step->first,
+                                      step->second, step->scratch);
 }
 
 static bool finish_sums(const bnorm_step *step) {
@@ -57,7 +97,9 @@ static void apply_step(const bnorm_step *step) {
         terms.offset = step->first;
         terms.slope = step->second;
     }
-    step->job->kernels->gradient_apply(step->job, &step->tile, &terms, step->scratch);
+    unfused room;
+    step->job->kernels->gradient_apply(remaining_job(step, &room), &step->tile, &terms,
+                                       step->scratch);
 }
 
 static bnorm_status add_buffers(bnorm_job *job, bnorm_buffers *buffers, const backward_call *call,
@@ -127,6 +169,7 @@ static bnorm_status backward(const bnorm_layer *layer, unsigned uses, unsigned h
     }
     const bool sums = halves & SUMS && (needs_xhat || args->dbias);
     const bool applies = halves & APPLY && (args->dx || args->dresidual);
+    call->keeps_gradient = sums && should_keep_gradient(&job);
     const bnorm_pass pass = {.sum = sums ? sums_step : NULL,
                              .finish = sums || call->sums_in ? finish_sums : NULL,
                              .apply = applies ? apply_step : NULL};

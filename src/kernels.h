@@ -45,7 +45,7 @@ typedef struct bnorm_plan {
     size_t map_band; /* rows that are written side by side */
     size_t seed;     /* values per channel that give the moments their first centre */
     size_t group;    /* the most channels in a tile */
-    size_t slabs;    /* pieces that the values of a channel are cut into; a power of two */
+    size_t slabs; /* pieces that the values of a channel are cut into; for sums, a power of two */
     size_t tasks;
     size_t channel_pitch; /* elements in a scratch array with one for each channel of a tile */
     size_t column_pitch;  /* the same for each column of a folded row */

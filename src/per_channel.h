@@ -48,7 +48,7 @@ static bool update_running(const bnorm_layer *layer, size_t first, size_t channe
         const real new_mean = (real)(weighted(keep, old_mean) + take * mean[c]);
         const real new_var = (real)(weighted(keep, old_var) + take_m2 * m2[c]);
         const int moves = (REAL_FUNCTION(fabs)(new_mean) <= REAL_MAX) &
-                                (REAL_FUNCTION(fabs)(new_var) <= REAL_MAX);
+                          (REAL_FUNCTION(fabs)(new_var) <= REAL_MAX);
         running_mean[c] = moves ? new_mean : old_mean;
         running_var[c] = moves ? new_var : old_var;
         kept += !moves;

@@ -10,10 +10,11 @@ enum {
 
 /* What it takes to repay a thread, or a slab. */
 enum {
-    MIN_TASK_BYTES = 128 << 10,
+    MIN_TASK_BYTES = 192 << 10,
     MIN_SLAB_BYTES = 64 << 10,
     MIN_SLAB_VALUES = 128,
-    MANY_GROUPS = 16, /* enough for the threads to share */
+    MIN_SHARE_BYTES = 4 << 10, /* of each row */
+    MANY_TASKS = 16,
 };
 
 /* The sizes of tiles, and the shapes that they suit. */
@@ -82,13 +83,31 @@ static size_t most_tasks(size_t threads, size_t traffic) {
     return max_size(1, min_size(min_size(threads, BNORM_MAX_TASKS), traffic / MIN_TASK_BYTES));
 }
 
-/* Slabs give threads something to share where there are few groups, and let the second pass start
- * on the end that is still in the cache. */
+/* Threads that write short pieces of the same rows fetch each other's cache lines. */
+static size_t most_channel_tasks(const bnorm_shape *shape) {
+    const size_t row_bytes = shape->channels * shape->inner * bnorm_dtype_size(shape->dtype);
+    return min_size(shape->channels, row_bytes / MIN_SHARE_BYTES);
+}
+
+/* Slabs give threads something to share where the channels do not, and let the second pass start on
+ * the end that is still in the cache. */
 static size_t choose_slabs(const bnorm_shape *shape, const bnorm_plan *plan) {
-    if (shape->channels >= MANY_GROUPS * plan->group) return 1;
-    const size_t values = shape->outer * shape->inner;
-    return most_slabs(plan->by_columns ? shape->outer : values,
-                      values * plan->group * bnorm_dtype_size(shape->dtype));
+    const size_t values = shape->outer * shape->inner, size = bnorm_dtype_size(shape->dtype);
+    if (most_channel_tasks(shape) >= MANY_TASKS) return 1;
+    return most_slabs(plan->by_columns ? shape->outer : values, values * plan->group * size);
+}
+
+/* Sums are cut as the shape says, whatever the number of tasks. Without sums, any cut will do. */
+static void share_out(bnorm_plan *plan, const bnorm_shape *shape, size_t threads, size_t traffic,
+                      bool sums) {
+    plan->slabs = sums ? choose_slabs(shape, plan) : 1;
+    /* Sums by slabs call the threads twice. */
+    const size_t tasks = plan->tasks = most_tasks(threads, plan->slabs > 1 ? traffic / 2 : traffic);
+    if (tasks == 1) return;
+    const size_t by_channels = plan->fold > 1 ? 1 : most_channel_tasks(shape);
+    if (!sums && by_channels < 4 * tasks)
+        plan->slabs = min_size(tasks, max_size(shape->outer, plan->by_columns ? 1 : shape->inner));
+    plan->tasks = min_size(tasks, plan->slabs > 1 ? plan->slabs : max_size(by_channels, 1));
 }
 
 /* Groups of nearly equal size, with at most `most` channels. */
@@ -117,6 +136,13 @@ static void plan_planes(bnorm_plan *plan, const bnorm_shape *shape, size_t size,
     plan->seed = SEED_VALUES;
 }
 
+/* It goes by the most inputs that such a call can read, so that asking for fewer gradients does not
+ * change the others. */
+static size_t choose_sum_band(const bnorm_job *job) {
+    if (!job->tensors[BNORM_DY].data) return READ_STREAMS;
+    return divide_up(READ_STREAMS, job->tensors[BNORM_RESIDUAL].data ? 3 : 2);
+}
+
 void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     bnorm_shape *shape = &job->shape;
     layout common = common_layout(job);
@@ -130,24 +156,21 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     const size_t bytes = shape->outer * shape->channels * shape->inner * size;
     const size_t traffic = min_size(bytes, SIZE_MAX / BNORM_ROLES) * common.tensors;
     bnorm_plan *plan = &job->plan;
-    plan->stream = traffic > SHARED_CACHE_BYTES;
-    plan->sum_band = job->tensors[BNORM_DY].data ? READ_STREAMS / 2 : READ_STREAMS;
-    plan->map_band = traffic > CORE_CACHE_BYTES ? FAR_BAND : plan->sum_band;
+    plan->sum_band = choose_sum_band(job);
+    plan->map_band = plan->sum_band;
+    if (traffic > CORE_CACHE_BYTES) plan->map_band = size == 2 ? 2 * FAR_BAND : FAR_BAND;
     plan->fold = 1;
     plan->by_columns =
         common.dense_rows &&
         (shape->inner <= TINY_PLANE || (shape->inner <= SHORT_PLANE && shape->outer >= FEW_ROWS));
+    /* Streamed rows do not share the loads of their factors, which 16-bit columns cannot afford. */
+    plan->stream = traffic > SHARED_CACHE_BYTES && !(plan->by_columns && size == 2);
     if (plan->by_columns)
         plan_columns(plan, shape, common.dense);
     else
         plan_planes(plan, shape, size, sums);
 
-    plan->tasks = most_tasks(threads, traffic);
-    plan->slabs = sums || plan->tasks > 1 ? choose_slabs(shape, plan) : 1;
-    if (plan->slabs > 1)
-        plan->tasks = min_size(plan->tasks, plan->slabs);
-    else
-        plan->tasks = plan->fold > 1 ? 1 : min_size(plan->tasks, shape->channels);
+    share_out(plan, shape, threads, traffic, sums);
     plan->channel_pitch = bnorm_pitch(plan->group);
     plan->column_pitch = plan->by_columns ? bnorm_pitch(plan->group * shape->inner * plan->fold)
                                           : plan->channel_pitch;

@@ -93,14 +93,49 @@ ALWAYS_INLINE vec widen(__m128i bits) {
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), to_high_halves));
 }
 
+/* Shuffles across the halves of a register are slow, so a pair holds the elements 0-3 and 8-11, and
+ * then 4-7 and 12-15. */
+#define HAS_PAIRS
+
+ALWAYS_INLINE void load_pair(const element *from, vec *pair) {
+    const __m256i bits = _mm256_loadu_si256((const __m256i *)from);
+    pair[0] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(_mm256_setzero_si256(), bits));
+    pair[1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(_mm256_setzero_si256(), bits));
+}
+
+ALWAYS_INLINE void load_pair_of_reals(const real *from, vec *pair) {
+    pair[0] = _mm256_loadu2_m128(from + 8, from);
+    pair[1] = _mm256_loadu2_m128(from + 12, from + 4);
+}
+
+ALWAYS_INLINE void store_pair_of_reals(real *to, const vec *pair) {
+    _mm256_storeu2_m128(to + 8, to, pair[0]);
+    _mm256_storeu2_m128(to + 12, to + 4, pair[1]);
+}
+
+/* Rounds in 16-bit lanes: up if the low half, with the high half's last bit to break a tie, is
+ * above 0x8000. */
+ALWAYS_INLINE __m256i narrow_pair(vec a, vec b) {
+    const __m256i low_then_high = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302,
+                                                     0x0d0c090805040100, 0x0f0e0b0a07060302);
+    const __m256i first = _mm256_shuffle_epi8(_mm256_castps_si256(a), low_then_high);
+    const __m256i second = _mm256_shuffle_epi8(_mm256_castps_si256(b), low_then_high);
+    const __m256i high = _mm256_unpackhi_epi64(first, second), one = _mm256_set1_epi16(1);
+    const __m256i low =
+        _mm256_or_si256(_mm256_unpacklo_epi64(first, second), _mm256_and_si256(high, one));
+    const __m256i up = _mm256_min_epu16(_mm256_subs_epu16(low, _mm256_set1_epi16(INT16_MIN)), one);
+    return _mm256_add_epi16(high, up);
+}
+
+ALWAYS_INLINE void store_pair(element *to, const vec *pair, bool stream) {
+    if (stream)
+        _mm256_stream_si256((__m256i *)to, narrow_pair(pair[0], pair[1]));
+    else
+        _mm256_storeu_si256((__m256i *)to, narrow_pair(pair[0], pair[1]));
+}
+
 ALWAYS_INLINE __m128i narrow(vec v) {
-    const __m256i bits = _mm256_castps_si256(v);
-    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    const __m256i rounded =
-        _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
-    const __m256i high_halves =
-        _mm256_shuffle_epi8(rounded, _mm256_set1_epi64x(0x0f0e0b0a07060302));
-    return _mm256_castsi256_si128(_mm256_permute4x64_epi64(high_halves, 0x08));
+    return _mm256_castsi256_si128(narrow_pair(v, _mm256_permute2f128_ps(v, v, 1)));
 }
 #endif
 

@@ -54,12 +54,51 @@ ALWAYS_INLINE vec widen(__m256i bits) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16));
 }
 
-ALWAYS_INLINE __m256i narrow(vec v) {
+/* To nearest even, in the high halves. */
+ALWAYS_INLINE __m512i round_bits(vec v) {
     const __m512i bits = _mm512_castps_si512(v);
-    const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-    const __m512i rounded =
-        _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
-    return _mm512_cvtepi32_epi16(_mm512_srli_epi32(rounded, 16));
+    const mask odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    return _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd, bits,
+                                 _mm512_set1_epi32(0x8000));
+}
+
+ALWAYS_INLINE __m256i narrow(vec v) {
+    return _mm512_cvtepi32_epi16(_mm512_srli_epi32(round_bits(v), 16));
+}
+
+/* A pair holds the even elements and then the odd ones, which takes no shuffles. */
+#define HAS_PAIRS
+
+ALWAYS_INLINE void load_pair(const element *from, vec *pair) {
+    const __m512i bits = _mm512_loadu_si512(from);
+    pair[0] = _mm512_castsi512_ps(_mm512_slli_epi32(bits, 16));
+    pair[1] = _mm512_castsi512_ps(_mm512_and_si512(bits, _mm512_set1_epi32(-0x10000)));
+}
+
+ALWAYS_INLINE void store_pair(element *to, const vec *pair, bool stream) {
+    const __m512i even = _mm512_srli_epi32(round_bits(pair[0]), 16);
+    const __m512i bits = _mm512_mask_blend_epi16(0xaaaaaaaa, even, round_bits(pair[1]));
+    if (stream)
+        _mm512_stream_si512((__m512i *)to, bits);
+    else
+        _mm512_storeu_si512(to, bits);
+}
+
+ALWAYS_INLINE vec pick(vec a, vec b, __m512i lanes, int shift) {
+    return _mm512_permutex2var_ps(a, _mm512_add_epi32(lanes, _mm512_set1_epi32(shift)), b);
+}
+
+ALWAYS_INLINE void load_pair_of_reals(const real *from, vec *pair) {
+    const __m512i even =
+        _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    pair[0] = pick(load_reals(from), load_reals(from + LANES), even, 0);
+    pair[1] = pick(load_reals(from), load_reals(from + LANES), even, 1);
+}
+
+ALWAYS_INLINE void store_pair_of_reals(real *to, const vec *pair) {
+    const __m512i zip = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    store_reals(to, pick(pair[0], pair[1], zip, 0));
+    store_reals(to + LANES, pick(pair[0], pair[1], zip, 8));
 }
 #endif
 

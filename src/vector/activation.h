@@ -21,30 +21,53 @@ ALWAYS_INLINE vec threshold_gradient(vec z, vec threshold, vec dy) {
     return zero_where(less(z, threshold), shared);
 }
 
-/* A function that rises from 0 to 1, and its slope. */
+/* A function that rises from 0 to 1 is value/over, and its slope is slope/over^2. The division
+ * comes last, so that nothing waits for it. */
 typedef struct gate {
-    vec value, slope;
+    vec value[UNROLL], slope[UNROLL], over[UNROLL];
+    bool divides;
 } gate;
 
-ALWAYS_INLINE gate sigmoid_gate(vec z) {
-    const vec odds = exponential(subtract(splat(0), magnitude(z)));
-    const vec upper = divide(splat(1), add(odds, splat(1))), lower = multiply(odds, upper);
-    return (gate){choose(less(z, splat(0)), lower, upper), multiply(lower, upper)};
+ALWAYS_INLINE gate sigmoid_gate(const vec *z) {
+    gate result = {.divides = true};
+    EACH(v) result.slope[v] = magnitude(z[v]);
+    decay(result.slope);
+    EACH(v) {
+        result.value[v] = choose(less(z[v], splat(0)), result.slope[v], splat(1));
+        result.over[v] = add(result.slope[v], splat(1));
+    }
+    return result;
 }
 
-ALWAYS_INLINE gate normal_gate(vec z) {
-    const vec a = at_most(magnitude(z), splat(SATURATED)), height = bell(a);
-    const vec tail = normal_tail(a, height);
-    return (gate){choose(less(z, splat(0)), tail, subtract(splat(1), tail)),
-                  multiply(height, splat((real)0.39894228040143268))};
+ALWAYS_INLINE gate normal_gate(const vec *z) {
+    vec a[UNROLL], bell[UNROLL], ratio[UNROLL];
+    EACH(v) a[v] = at_most(magnitude(z[v]), splat(SATURATED));
+    EACH(v) bell[v] = multiply(multiply(a[v], splat(0.5F)), a[v]);
+    tail_over_bell(a, ratio);
+    decay(bell);
+    gate result = {.divides = false};
+    EACH(v) {
+        const vec tail = multiply(ratio[v], bell[v]);
+        result.value[v] = choose(less(z[v], splat(0)), tail, subtract(splat(1), tail));
+        result.slope[v] = multiply(bell[v], splat((real)0.39894228040143268));
+    }
+    return result;
 }
 
-ALWAYS_INLINE vec gated(vec z, gate by) {
-    return multiply(at_least(z, splat(-SATURATED)), by.value);
+ALWAYS_INLINE void gated(const vec *z, gate by, vec *result) {
+    EACH(v) {
+        result[v] = multiply(at_least(z[v], splat(-SATURATED)), by.value[v]);
+        if (by.divides) result[v] = divide(result[v], by.over[v]);
+    }
 }
 
-ALWAYS_INLINE vec gated_slope(vec z, gate by) {
-    return multiply_add(clamp(z, splat(-SATURATED), splat(SATURATED)), by.slope, by.value);
+ALWAYS_INLINE void gated_slope(const vec *z, gate by, vec *result) {
+    EACH(v) {
+        const vec bounded = clamp(z[v], splat(-SATURATED), splat(SATURATED));
+        const vec value = by.divides ? multiply(by.value[v], by.over[v]) : by.value[v];
+        result[v] = multiply_add(bounded, by.slope[v], value);
+        if (by.divides) result[v] = divide(result[v], multiply(by.over[v], by.over[v]));
+    }
 }
 
 /* The bf16 store needs a NaN's low bits clear, as z's are and SLEEF's are not. */
@@ -62,51 +85,53 @@ ALWAYS_INLINE vec hardswish_gradient(vec z, vec dy) {
     return zero_where(less_equal(z, splat(-3)), choose(less_equal(splat(3), z), dy, middle));
 }
 
-ALWAYS_INLINE vec smooth(bnorm_activation kind, vec z) {
-    switch (kind) {
-    case BNORM_SIGMOID: return sigmoid_gate(z).value;
-    case BNORM_TANH: return hyperbolic_tangent(z);
-    case BNORM_SILU: return gated(z, sigmoid_gate(z));
-    default: return gated(z, normal_gate(z));
-    }
-}
-
-ALWAYS_INLINE vec smooth_slope(bnorm_activation kind, vec z) {
-    switch (kind) {
-    case BNORM_SIGMOID: return sigmoid_gate(z).slope;
-    case BNORM_TANH: return multiply(splat(4), sigmoid_gate(add(z, z)).slope);
-    case BNORM_SILU: return gated_slope(z, sigmoid_gate(z));
-    default: return gated_slope(z, normal_gate(z));
-    }
-}
-
-/* In place, for any activation from BNORM_LEAKY_RELU on. */
-NEVER_INLINE void activate(const bnorm_layer *layer, vec *z, size_t vectors) {
-    const bnorm_activation kind = layer->activation;
-    if (kind == BNORM_LEAKY_RELU) {
+/* In place on UNROLL vectors, for any activation from BNORM_LEAKY_RELU on. */
+NEVER_INLINE void activate(const bnorm_layer *layer, vec *z) {
+    vec y[UNROLL];
+    switch (layer->activation) {
+    case BNORM_LEAKY_RELU: {
         const vec slope = splat((real)layer->negative_slope);
-        for (size_t v = 0; v < vectors; v++)
-            z[v] = choose(less(z[v], splat(0)), multiply(z[v], slope), z[v]);
-    } else if (kind == BNORM_HARDSWISH) {
-        for (size_t v = 0; v < vectors; v++) z[v] = hardswish(z[v]);
-    } else {
-        for (size_t v = 0; v < vectors; v++) z[v] = with_nan_of(z[v], smooth(kind, z[v]));
+        EACH(v) z[v] = choose(less(z[v], splat(0)), multiply(z[v], slope), z[v]);
+        return;
     }
+    case BNORM_HARDSWISH: EACH(v) z[v] = hardswish(z[v]); return;
+    case BNORM_SIGMOID: {
+        const gate sigmoid = sigmoid_gate(z);
+        EACH(v) y[v] = divide(sigmoid.value[v], sigmoid.over[v]);
+        break;
+    }
+    case BNORM_TANH: hyperbolic_tangent(z, y); break;
+    case BNORM_SILU: gated(z, sigmoid_gate(z), y); break;
+    default: gated(z, normal_gate(z), y);
+    }
+    EACH(v) z[v] = with_nan_of(z[v], y[v]);
 }
 
 /* Turns dy into the gradient at z, for the same activations. */
-NEVER_INLINE void pass_gradient(const bnorm_layer *layer, const vec *z, vec *dy, size_t vectors) {
-    const bnorm_activation kind = layer->activation;
-    if (kind == BNORM_LEAKY_RELU) {
-        const vec slope = splat((real)layer->negative_slope);
-        for (size_t v = 0; v < vectors; v++)
-            dy[v] = choose(less(splat(0), z[v]), dy[v], multiply(dy[v], slope));
-    } else if (kind == BNORM_HARDSWISH) {
-        for (size_t v = 0; v < vectors; v++) dy[v] = hardswish_gradient(z[v], dy[v]);
-    } else {
-        for (size_t v = 0; v < vectors; v++)
-            dy[v] = multiply(dy[v], with_nan_of(z[v], smooth_slope(kind, z[v])));
+NEVER_INLINE void pass_gradient(const bnorm_layer *layer, const vec *z, vec *dy) {
+    vec slope[UNROLL];
+    switch (layer->activation) {
+    case BNORM_LEAKY_RELU: {
+        const vec negative_slope = splat((real)layer->negative_slope);
+        EACH(v) dy[v] = choose(less(splat(0), z[v]), dy[v], multiply(dy[v], negative_slope));
+        return;
     }
+    case BNORM_HARDSWISH: EACH(v) dy[v] = hardswish_gradient(z[v], dy[v]); return;
+    case BNORM_SIGMOID:
+    case BNORM_TANH: {
+        /* tanh(z) = 2*sigmoid(2z) - 1 */
+        const real stretch = layer->activation == BNORM_TANH ? 2 : 1;
+        EACH(v) slope[v] = multiply(z[v], splat(stretch));
+        const gate sigmoid = sigmoid_gate(slope);
+        EACH(v)
+        slope[v] = divide(multiply(sigmoid.slope[v], splat(stretch * stretch)),
+                          multiply(sigmoid.over[v], sigmoid.over[v]));
+        break;
+    }
+    case BNORM_SILU: gated_slope(z, sigmoid_gate(z), slope); break;
+    default: gated_slope(z, normal_gate(z), slope);
+    }
+    EACH(v) dy[v] = multiply(dy[v], with_nan_of(z[v], slope[v]));
 }
 
 #endif

@@ -141,7 +141,8 @@ static bool finish_gradient_sums(size_t channels, const workspace *room, real le
         const real size = REAL_FUNCTION(fabs)(first[c]) + REAL_FUNCTION(fabs)(moved);
         gradient[c] = first[c];
         by_xhat[c] = moved;
-        unsafe += !(is_safe_invstd(invstd[c]) & (size <= REAL_MAX) & ((size >= least) | (size == 0)));
+        unsafe +=
+            !(is_safe_invstd(invstd[c]) & (size <= REAL_MAX) & ((size >= least) | (size == 0)));
     }
     return !unsafe;
 }

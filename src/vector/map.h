@@ -10,10 +10,8 @@ enum { ALIGNED_FROM_ELEMENTS = 1024 / sizeof(element) };
 ALWAYS_INLINE void store_at(cursor row, bnorm_role role, span where, const vec *values,
                             bool stream) {
     element *to = row.at[role];
-    if (stream)
-        EACH_VECTOR(v, where) stream_elements(to + v * LANES, values[v]);
-    else
-        EACH_VECTOR(v, where) store_elements(to + v * LANES, values[v], where.count);
+    if (where.vectors == 1) store_elements(to, values[0], where.count);
+    EACH_PAIR(v, where) store_pair(to + v * LANES, values + v, stream);
 }
 
 /* All loads come before the stores, which is what lets a call work in place. */
@@ -30,25 +28,24 @@ ALWAYS_INLINE void map_step(settings with, cursor row, span where, const factors
     gradients(with, row, where, f, d, g);
     if (with.features & WITH_SLOPE)
         EACH_VECTOR(v, where)
-            result[v] = multiply_add(g[v], f[v].scale, multiply_add(d[v], f[v].slope, f[v].offset));
+            result[v] =
+                multiply_add(g[v], f->scale[v], multiply_add(d[v], f->slope[v], f->offset[v]));
     else
-        EACH_VECTOR(v, where) result[v] = multiply(g[v], f[v].scale);
+        EACH_VECTOR(v, where) result[v] = multiply(g[v], f->scale[v]);
     if (with.features & TO_OUTPUT) store_at(row, BNORM_OUTPUT, where, result, stream);
-    if (with.features & TO_DRESIDUAL) store_at(row, BNORM_DRESIDUAL, where, g, stream);
+    if (with.features & TO_DRESIDUAL) store_at(row, BNORM_DRESIDUAL, where, g, false);
 }
 
 /* Writes a span of each row and moves past it. `plane` holds the factors of a plane; without it,
  * they are the columns' own. */
 ALWAYS_INLINE void map_span(settings with, band *rows, const factors *plane, span where,
                             bool stream) {
-    factors f[UNROLL];
-    EACH_VECTOR(v, where) {
-        f[v] = plane ? *plane : factors_at(with.features, rows->factors, v * LANES, false);
-    }
+    factors columns;
+    if (!plane) load_factors(with.features, rows->factors, where, false, &columns);
     cursor row = rows->start;
     size_t left = rows->rows;
     do {
-        map_step(with, row, where, f, stream);
+        map_step(with, row, where, plane ? plane : &columns, stream);
         row = advance(row, &rows->step, 1);
     } while (--left);
     move_right(rows, where.vectors * where.count);
@@ -60,17 +57,17 @@ static inline size_t elements_before(const element *from, size_t alignment) {
 
 ALWAYS_INLINE void map_band(settings with, band rows, const factors *plane, size_t width) {
     const size_t vectors = plane ? UNROLL : column_vectors(with.features);
-    size_t count = 0;
+    size_t edge = 0;
     if (width >= ALIGNED_FROM_ELEMENTS)
-        count = elements_before(rows.start.at[BNORM_OUTPUT], sizeof(element) * LANES);
+        edge = elements_before(rows.start.at[BNORM_OUTPUT], sizeof(vec));
     /* The short steps at both ends share their code. */
-    for (;; count = width) {
-        if (count) map_span(with, &rows, plane, (span){1, count % LANES}, false);
-        if (!(width -= count)) return;
+    for (;; edge = width) {
+        width -= edge;
+        for (; edge >= LANES; edge -= LANES) map_span(with, &rows, plane, (span){1, LANES}, false);
+        if (edge) map_span(with, &rows, plane, (span){1, edge}, false);
+        if (!width) return;
         for (; width >= vectors * LANES; width -= vectors * LANES)
             map_span(with, &rows, plane, (span){vectors, LANES}, false);
-        for (; width >= LANES; width -= LANES)
-            map_span(with, &rows, plane, (span){1, LANES}, false);
     }
 }
 
@@ -85,7 +82,8 @@ ALWAYS_INLINE void map_grid(const grid *tile, unsigned features) {
     for (size_t r = 0; r < tile->rows; r++) {
         band plane = {advance(tile->start, &tile->row, r), 1, {{0}}, tile->factors};
         for (size_t c = 0; c < planes; c++, plane.start = advance(plane.start, &next_plane, 1)) {
-            const factors f = factors_at(features, plane.factors, c, true);
+            factors f;
+            load_plane_factors(features, plane.factors, c, &f);
             map_band(with, plane, &f, width);
         }
     }
@@ -114,7 +112,8 @@ ALWAYS_INLINE void stream_stretches(const grid *tile, const stretch *stretches, 
             size_t chunks = min_size(TURN_ELEMENTS, one->end - first) / CHUNK_ELEMENTS;
             move_right(&row, first);
             if (by_planes) {
-                const factors f = factors_at(features, arrays, one->channel, true);
+                factors f;
+                load_plane_factors(features, arrays, one->channel, &f);
                 for (; chunks; chunks--) map_span(with, &row, &f, (span){UNROLL, LANES}, true);
             } else {
                 for (; chunks; chunks--) map_span(with, &row, NULL, (span){UNROLL, LANES}, true);
@@ -145,7 +144,7 @@ MAP_VARIANT(map_frozen, FROZEN)
 MAP_VARIANT(map_training, TRAINING)
 MAP_VARIANT(map_training_relu, TRAINING | WITH_RELU)
 MAP_VARIANT(map_training_residual_relu, TRAINING | RESIDUAL_RELU | TO_DRESIDUAL)
-MAP_VARIANT(map_any_backward, BACKWARD | tile->features)
+MAP_VARIANT(map_any_backward, BACKWARD | VARIABLE | tile->features)
 
 /* Writes the grid, or only the STRETCHES stretches of it that are given. */
 static void map(const grid *tile, const stretch *stretches) {

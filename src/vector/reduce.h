@@ -16,7 +16,7 @@ typedef struct sums {
 
 ALWAYS_INLINE sums no_sums(void) {
     sums none;
-    UNROLLED for (int v = 0; v < UNROLL; v++) none.first[v] = none.second[v] = splat(0);
+    EACH(v) none.first[v] = none.second[v] = splat(0);
     return none;
 }
 
@@ -28,7 +28,7 @@ ALWAYS_INLINE void reduce_step(settings with, cursor row, span where, const fact
     if (where.count < LANES) d[0] = keep_first(d[0], where.count);
     if (with.features & BACKWARD) {
         gradients(with, row, where, f, d, g);
-        EACH_VECTOR(v, where) d[v] = multiply(d[v], f[v].invstd);
+        EACH_VECTOR(v, where) d[v] = multiply(d[v], f->invstd[v]);
     } else {
         EACH_VECTOR(v, where) g[v] = d[v];
     }
@@ -57,23 +57,23 @@ ALWAYS_INLINE void reduce_band(settings with, band *rows, span where, const fact
     move_right(rows, where.vectors * where.count);
 }
 
-ALWAYS_INLINE void reduce_span(settings with, band *rows, span where, totals *to) {
-    factors f[UNROLL];
-    EACH_VECTOR(v, where) f[v] = factors_at(with.features, rows->factors, v * LANES, false);
-    sums total = no_sums();
-    reduce_band(with, rows, where, f, &total);
-    real *first = to->columns[0], *second = to->columns[1];
-    to->columns[0] += where.vectors * LANES;
-    to->columns[1] += where.vectors * LANES;
-    if (to->accumulate)
-        EACH_VECTOR(v, where) {
-            total.first[v] = add(total.first[v], load_reals(first + v * LANES));
-            total.second[v] = add(total.second[v], load_reals(second + v * LANES));
-        }
-    EACH_VECTOR(v, where) {
-        store_reals(first + v * LANES, total.first[v]);
-        store_reals(second + v * LANES, total.second[v]);
+ALWAYS_INLINE void add_to_columns(real **columns, bool accumulate, span where, vec *values) {
+    if (accumulate) {
+        vec before[UNROLL];
+        load_columns(*columns, where, before);
+        EACH_VECTOR(v, where) values[v] = add(values[v], before[v]);
     }
+    store_columns(*columns, where, values);
+    *columns += where.vectors * LANES;
+}
+
+ALWAYS_INLINE void reduce_span(settings with, band *rows, span where, totals *to) {
+    factors f;
+    load_factors(with.features, rows->factors, where, false, &f);
+    sums total = no_sums();
+    reduce_band(with, rows, where, &f, &total);
+    add_to_columns(&to->columns[0], to->accumulate, where, total.first);
+    add_to_columns(&to->columns[1], to->accumulate, where, total.second);
 }
 
 ALWAYS_INLINE void reduce_columns(settings with, const grid *tile, totals to) {
@@ -120,13 +120,12 @@ ALWAYS_INLINE void reduce_planes(settings with, const grid *tile, totals to) {
     for (size_t b = 0; b < tile->end_band; b++) {
         band start = band_of(tile, b);
         for (size_t c = 0; c < planes; c++, start.start = advance(start.start, &next_plane, 1)) {
-            factors f[UNROLL];
-            UNROLLED for (int v = 0; v < UNROLL; v++) f[v] =
-                factors_at(with.features, start.factors, c, true);
+            factors f;
+            load_plane_factors(with.features, start.factors, c, &f);
             band rows = start;
             for (size_t left = width; left;) {
                 const size_t part = left < run + CHUNK_ELEMENTS ? left : run;
-                const sums total = reduce_run(with, &rows, part, f);
+                const sums total = reduce_run(with, &rows, part, &f);
                 to.planes[0][c] += sum_all(total.first);
                 to.planes[1][c] += sum_all(total.second);
                 left -= part;
@@ -147,7 +146,7 @@ REDUCE_VARIANT(reduce_deviations, 0)
 REDUCE_VARIANT(reduce_gradient, BACKWARD)
 REDUCE_VARIANT(reduce_gradient_relu, BACKWARD | WITH_RELU)
 REDUCE_VARIANT(reduce_gradient_residual_relu, BACKWARD | WITH_RESIDUAL | WITH_RELU)
-REDUCE_VARIANT(reduce_any_gradient, BACKWARD | tile->features)
+REDUCE_VARIANT(reduce_any_gradient, BACKWARD | VARIABLE | tile->features)
 
 static void reduce(const grid *tile, const totals *to) {
     switch (tile->features) {

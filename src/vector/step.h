@@ -5,8 +5,9 @@
 
 #include "activation.h"
 #include "factors.h"
+#include "pairs.h"
 
-enum { UNROLL = 4, CHUNK_ELEMENTS = UNROLL * LANES };
+enum { CHUNK_ELEMENTS = UNROLL * LANES };
 
 enum {
     BACKWARD = 1 << 0,
@@ -18,6 +19,7 @@ enum {
     WITH_SLOPE = 1 << 6,
     TO_OUTPUT = 1 << 7,
     TO_DRESIDUAL = 1 << 8,
+    VARIABLE = 1 << 9, /* the other features are not constants */
     ACTIVATED = WITH_RELU | WITH_CLAMP | WITH_THRESHOLD | WITH_CALL
 };
 
@@ -70,31 +72,7 @@ ALWAYS_INLINE band band_of(const grid *tile, size_t index) {
 
 /* How many vectors of columns can keep their factors in registers while a band is walked. */
 ALWAYS_INLINE size_t column_vectors(unsigned features) {
-    return REGISTERS < 32 && features & BACKWARD ? UNROLL / 2 : UNROLL;
-}
-
-typedef struct factors {
-    vec centre, scale, shift, invstd, slope, offset, threshold;
-} factors;
-
-ALWAYS_INLINE vec factor_at(factor_arrays arrays, int which, size_t index, bool for_plane) {
-    const real *value = factor(arrays, which) + index;
-    return for_plane ? splat(*value) : load_reals(value);
-}
-
-/* Those of one plane, or of a vector of columns. The compiler drops the ones that go unused. */
-ALWAYS_INLINE factors factors_at(unsigned features, factor_arrays arrays, size_t index,
-                                 bool for_plane) {
-    factors f;
-    f.centre = factor_at(arrays, CENTRE, index, for_plane);
-    f.scale = factor_at(arrays, SCALE, index, for_plane);
-    f.shift = factor_at(arrays, SHIFT, index, for_plane);
-    f.invstd = factor_at(arrays, features & BACKWARD ? INVSTD : CENTRE, index, for_plane);
-    f.slope = factor_at(arrays, features & BACKWARD ? SLOPE : CENTRE, index, for_plane);
-    f.offset = factor_at(arrays, features & BACKWARD ? OFFSET : CENTRE, index, for_plane);
-    f.threshold =
-        factor_at(arrays, features & WITH_THRESHOLD ? THRESHOLD : CENTRE, index, for_plane);
-    return f;
+    return REGISTERS < 32 && (features & (BACKWARD | VARIABLE)) == BACKWARD ? UNROLL / 2 : UNROLL;
 }
 
 /* What stays the same through a loop, held apart from the grid so that stores cannot alias it. */
@@ -115,30 +93,88 @@ typedef struct span {
 
 #define EACH_VECTOR(v, where) UNROLLED for (size_t v = 0; v < (where).vectors; v++)
 
-ALWAYS_INLINE vec load_at(cursor row, bnorm_role role, span where, size_t v) {
-    return load_elements(row.at[role] + v * LANES, where.count);
+#define EACH_PAIR(v, where) UNROLLED for (size_t v = 0; v + 1 < (where).vectors; v += 2)
+
+ALWAYS_INLINE void load_at(cursor row, bnorm_role role, span where, vec *values) {
+    if (where.vectors == 1) values[0] = load_elements(row.at[role], where.count);
+    EACH_PAIR(v, where) load_pair(row.at[role] + v * LANES, values + v);
+}
+
+/* A number for each column, in the lanes that load_at() gives that column. */
+ALWAYS_INLINE void load_columns(const real *from, span where, vec *values) {
+    if (where.vectors == 1) values[0] = load_reals(from);
+    EACH_PAIR(v, where) load_pair_of_reals(from + v * LANES, values + v);
+}
+
+ALWAYS_INLINE void store_columns(real *to, span where, const vec *values) {
+    if (where.vectors == 1) store_reals(to, values[0]);
+    EACH_PAIR(v, where) store_pair_of_reals(to + v * LANES, values + v);
+}
+
+typedef struct factors {
+    vec centre[UNROLL], scale[UNROLL], shift[UNROLL], invstd[UNROLL];
+    vec slope[UNROLL], offset[UNROLL], threshold[UNROLL];
+} factors;
+
+ALWAYS_INLINE void load_factor(const real *from, span where, bool for_plane, vec *values) {
+    if (for_plane)
+        EACH(v) values[v] = splat(*from);
+    else
+        load_columns(from, where, values);
+}
+
+/* Those of a span of columns, or of one plane. The compiler drops the ones that go unused; where it
+ * cannot tell, the centre stands in for those that may not exist. */
+ALWAYS_INLINE void load_factors(unsigned features, factor_arrays arrays, span where, bool for_plane,
+                                factors *f) {
+    const bool backward = features & BACKWARD;
+    load_factor(factor(arrays, CENTRE), where, for_plane, f->centre);
+    load_factor(factor(arrays, SCALE), where, for_plane, f->scale);
+    load_factor(factor(arrays, SHIFT), where, for_plane, f->shift);
+    load_factor(factor(arrays, backward ? INVSTD : CENTRE), where, for_plane, f->invstd);
+    load_factor(factor(arrays, backward ? SLOPE : CENTRE), where, for_plane, f->slope);
+    load_factor(factor(arrays, backward ? OFFSET : CENTRE), where, for_plane, f->offset);
+    load_factor(factor(arrays, features & WITH_THRESHOLD ? THRESHOLD : CENTRE), where, for_plane,
+                f->threshold);
+}
+
+ALWAYS_INLINE void load_plane_factors(unsigned features, factor_arrays arrays, size_t channel,
+                                      factors *f) {
+    arrays.first += channel;
+    load_factors(features, arrays, (span){UNROLL, LANES}, true, f);
 }
 
 ALWAYS_INLINE void deviations(cursor row, span where, const factors *f, vec *d) {
-    EACH_VECTOR(v, where) d[v] = subtract(load_at(row, BNORM_X, where, v), f[v].centre);
+    load_at(row, BNORM_X, where, d);
+    EACH_VECTOR(v, where) d[v] = subtract(d[v], f->centre[v]);
 }
 
 /* Backward repeats exactly this arithmetic, so it lands on the same side of a kink. */
 ALWAYS_INLINE void before_activation(settings with, cursor row, span where, const factors *f,
                                      const vec *d, vec *z) {
-    EACH_VECTOR(v, where) z[v] = multiply_add(d[v], f[v].scale, f[v].shift);
-    if (with.features & WITH_RESIDUAL)
-        EACH_VECTOR(v, where) z[v] = add(z[v], load_at(row, BNORM_RESIDUAL, where, v));
+    EACH_VECTOR(v, where) z[v] = multiply_add(d[v], f->scale[v], f->shift[v]);
+    if (!(with.features & WITH_RESIDUAL)) return;
+    vec residual[UNROLL];
+    load_at(row, BNORM_RESIDUAL, where, residual);
+    EACH_VECTOR(v, where) z[v] = add(z[v], residual[v]);
+}
+
+/* A call takes UNROLL vectors, in memory. */
+ALWAYS_INLINE void fill_up(const vec *some, span where, vec *all) {
+    EACH(v) all[v] = (size_t)v < where.vectors ? some[v] : splat(0);
 }
 
 ALWAYS_INLINE void outputs(settings with, cursor row, span where, const factors *f, vec *y) {
     vec d[UNROLL];
     deviations(row, where, f, d);
     before_activation(with, row, where, f, d, y);
-    if (with.features & WITH_CALL)
-        activate(with.layer, y, where.vectors);
-    else if (with.features & WITH_THRESHOLD)
-        EACH_VECTOR(v, where) y[v] = at_least(y[v], f[v].threshold);
+    if (with.features & WITH_CALL) {
+        vec all[UNROLL];
+        fill_up(y, where, all);
+        activate(with.layer, all);
+        EACH_VECTOR(v, where) y[v] = all[v];
+    } else if (with.features & WITH_THRESHOLD)
+        EACH_VECTOR(v, where) y[v] = at_least(y[v], f->threshold[v]);
     else if (with.features & WITH_CLAMP)
         EACH_VECTOR(v, where) y[v] = clamp(y[v], with.low, with.high);
     else if (with.features & WITH_RELU)
@@ -148,14 +184,18 @@ ALWAYS_INLINE void outputs(settings with, cursor row, span where, const factors 
 /* The gradient at the activation's input. `d` is read only if there is an activation. */
 ALWAYS_INLINE void gradients(settings with, cursor row, span where, const factors *f, const vec *d,
                              vec *g) {
-    EACH_VECTOR(v, where) g[v] = load_at(row, BNORM_DY, where, v);
+    load_at(row, BNORM_DY, where, g);
     if (!(with.features & ACTIVATED)) return;
     vec z[UNROLL];
     before_activation(with, row, where, f, d, z);
-    if (with.features & WITH_CALL)
-        pass_gradient(with.layer, z, g, where.vectors);
-    else if (with.features & WITH_THRESHOLD)
-        EACH_VECTOR(v, where) g[v] = threshold_gradient(z[v], f[v].threshold, g[v]);
+    if (with.features & WITH_CALL) {
+        vec all_z[UNROLL], all_g[UNROLL];
+        fill_up(z, where, all_z);
+        fill_up(g, where, all_g);
+        pass_gradient(with.layer, all_z, all_g);
+        EACH_VECTOR(v, where) g[v] = all_g[v];
+    } else if (with.features & WITH_THRESHOLD)
+        EACH_VECTOR(v, where) g[v] = threshold_gradient(z[v], f->threshold[v], g[v]);
     else if (with.features & WITH_CLAMP)
         EACH_VECTOR(v, where) g[v] = clamp_gradient(z[v], with.low, with.high, g[v]);
     else

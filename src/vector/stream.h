@@ -8,30 +8,16 @@
 /* In shorter rows and planes, the ends cost more than the middle saves. */
 enum { STREAMED_FROM_ELEMENTS = 1024 / sizeof(element) };
 
-static bnorm_role first_output(const grid *tile) {
-    return tile->features & TO_OUTPUT ? BNORM_OUTPUT : BNORM_DRESIDUAL;
-}
-
-/* Two outputs must reach their cache lines at the same columns. */
+/* Only y or dx is streamed: two streams at the same offset in their pages slow each other down. */
 static bool can_stream(const grid *tile) {
-    if (!HAS_STREAMING || !tile->job->plan.stream || tile->width < STREAMED_FROM_ELEMENTS)
-        return false;
-    if (!(tile->features & TO_OUTPUT && tile->features & TO_DRESIDUAL)) return true;
-    const size_t differing =
-        ((uintptr_t)tile->start.at[BNORM_OUTPUT] ^ (uintptr_t)tile->start.at[BNORM_DRESIDUAL]) |
-        (tile->row.of[BNORM_OUTPUT] ^ tile->row.of[BNORM_DRESIDUAL]) * sizeof(element) |
-        (tile->plane.of[BNORM_OUTPUT] ^ tile->plane.of[BNORM_DRESIDUAL]) * sizeof(element);
-    return differing % BNORM_LINE_BYTES == 0;
+    return HAS_STREAMING && tile->job->plan.stream && tile->width >= STREAMED_FROM_ELEMENTS &&
+           tile->features & TO_OUTPUT;
 }
 
 /* A store that misses the cache holds up all those behind it. */
-static void prefetch_outputs(const grid *tile, cursor row, size_t column, size_t end) {
-    for (size_t j = column; column < end; j += BNORM_LINE_BYTES / sizeof(element)) {
-        column = min_size(j + 1, end);
-        PREFETCH_FOR_WRITING(row.at[first_output(tile)] + column - 1);
-        if (tile->features & TO_DRESIDUAL)
-            PREFETCH_FOR_WRITING(row.at[BNORM_DRESIDUAL] + column - 1);
-    }
+static void prefetch_end(const element *from, size_t count) {
+    for (size_t j = 0; j < count; j += BNORM_LINE_BYTES / sizeof(element))
+        PREFETCH_FOR_WRITING(from + j);
 }
 
 /* Of the row or plane with this index, in memory order. */
@@ -39,10 +25,10 @@ static stretch middle_of(const grid *tile, size_t index) {
     const size_t row = tile->planes ? index / tile->planes : index;
     const size_t channel = tile->planes ? index % tile->planes : 0;
     const cursor start = advance(advance(tile->start, &tile->row, row), &tile->plane, channel);
-    const size_t column = elements_before(start.at[first_output(tile)], BNORM_LINE_BYTES);
+    const size_t column = elements_before(start.at[BNORM_OUTPUT], BNORM_LINE_BYTES);
     const size_t end = tile->width - (tile->width - column) % CHUNK_ELEMENTS;
-    prefetch_outputs(tile, start, 0, column);
-    prefetch_outputs(tile, start, end, tile->width);
+    prefetch_end(start.at[BNORM_OUTPUT], column);
+    prefetch_end(start.at[BNORM_OUTPUT] + end, tile->width - end);
     return (stretch){start, channel, column, end};
 }
 

@@ -1,5 +1,7 @@
-/* exp, tanh and the normal distribution on vectors. exp and tanh come from SLEEF, within 1 and 3.5
- * ulp, or else from the series here, within 1.5 and 3.5. */
+/* exp, tanh and the normal distribution on vectors. SLEEF gives tanh, within 3.5 ulp, and the exp
+ * of doubles, within 1. The series here serves builds without SLEEF, and the exp of floats in all:
+ * there a call into SLEEF costs about as much as all of SiLU with the series. Its exp(-a) is within
+ * 1.5 + a/3 ulp, less than what rounding a has already cost, and its tanh within 3.5. */
 #ifndef BNORM_VECTOR_TRANSCENDENTAL_H
 #define BNORM_VECTOR_TRANSCENDENTAL_H
 
@@ -7,82 +9,92 @@
 #include <math.h>
 #include <string.h>
 
-#define POLYNOMIAL(coefficients, x) horner(coefficients, sizeof(coefficients) / sizeof(real), x)
-
-/* The highest power comes first. */
-ALWAYS_INLINE vec horner(const real *coefficients, size_t count, vec x) {
-    vec sum = splat(coefficients[0]);
-    UNROLLED for (size_t k = 1; k < count; k++) sum = multiply_add(sum, x, splat(coefficients[k]));
-    return sum;
-}
-
 #if defined(BNORM_WITH_SLEEF) && defined(SLEEF)
 #include <sleef.h>
+#define USES_SLEEF
+#endif
 
-ALWAYS_INLINE vec exponential(vec v) { return SLEEF(exp, u10)(v); }
-ALWAYS_INLINE vec hyperbolic_tangent(vec v) { return SLEEF(tanh, u35)(v); }
+/* These are long chains of dependent steps, which a core overlaps only if they are interleaved. So
+ * every function takes an array of UNROLL vectors through one step at a time. */
+enum { UNROLL = 4 };
+#define EACH(v) UNROLLED for (int v = 0; v < UNROLL; v++)
 
-#else
+/* The highest power comes first. */
+ALWAYS_INLINE void polynomial(const real *coefficients, size_t count, const vec *x, vec *sum) {
+    EACH(v) sum[v] = splat(coefficients[0]);
+    UNROLLED for (size_t k = 1; k < count; k++) {
+        EACH(v) sum[v] = multiply_add(sum[v], x[v], splat(coefficients[k]));
+    }
+}
 
-/* The series is that of (exp(r) - 1 - r)/r^2. ln 2 is split so that n times its first part is
- * exact. Below EXP_FLOOR the power of two has the exponent field 0, and so exp is 0. */
+/* The series is for (exp(-r) - 1 + r)/r^2: Taylor's for doubles, a minimax fit for floats. From
+ * EXP_LIMIT on, the power of two has the exponent field 0, and so the result is 0. */
 #if defined(BNORM_TABLE_F64)
 typedef uint64_t real_bits;
-enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, EXP_FLOOR = -709 };
-static const real ln2[] = {0x1.62e42feep-1, 0x1.a39ef35793c76p-33};
-static const real series[] = {1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800,
-                              1.0 / 362880,     1.0 / 40320,     1.0 / 5040,     1.0 / 720,
-                              1.0 / 120,        1.0 / 24,        1.0 / 6,        1.0 / 2};
+enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, EXP_LIMIT = 709 };
+static const real series[] = {-1.0 / 6227020800, 1.0 / 479001600, -1.0 / 39916800, 1.0 / 3628800,
+                              -1.0 / 362880,     1.0 / 40320,     -1.0 / 5040,     1.0 / 720,
+                              -1.0 / 120,        1.0 / 24,        -1.0 / 6,        1.0 / 2};
 #else
 typedef uint32_t real_bits;
-enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, EXP_FLOOR = -88 };
-static const real ln2[] = {0x1.62e4p-1F, 0x1.7f7d1cp-20F};
-static const real series[] = {1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 1.0F / 2};
+enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, EXP_LIMIT = 88 };
+static const real series[] = {0.00138145988F, -0.00836871658F, 0.041668389F, -0.166665211F,
+                              0.49999994F};
 #endif
 
-/* exp(v) = power*(1 + excess) */
-typedef struct exp_parts {
-    vec power, excess;
-} exp_parts;
-
-/* For v <= 0. Adding `rounder` leaves n = round(v/ln 2), biased, in the low bits. */
-ALWAYS_INLINE exp_parts split_exponential(vec v) {
-    const vec rounder = splat((real)(((real_bits)1 << FRACTION_BITS) + EXPONENT_BIAS));
-    v = at_least(v, splat(EXP_FLOOR));
-    const vec rounded = multiply_add(v, splat((real)1.4426950408889634), rounder);
-    const vec n = subtract(rounded, rounder);
-    const vec r = multiply_add(n, splat(-ln2[1]), multiply_add(n, splat(-ln2[0]), v));
-    /* Compilers turn these lines into one vector shift. */
+/* Compilers turn this into one shift. */
+ALWAYS_INLINE vec low_bits_to_exponent(vec v) {
     real_bits lanes[LANES];
-    memcpy(lanes, &rounded, sizeof lanes);
+    memcpy(lanes, &v, sizeof lanes);
     for (int lane = 0; lane < LANES; lane++) lanes[lane] <<= FRACTION_BITS;
-    exp_parts parts = {.excess = multiply_add(POLYNOMIAL(series, r), multiply(r, r), r)};
-    memcpy(&parts.power, lanes, sizeof lanes);
-    return parts;
+    memcpy(&v, lanes, sizeof lanes);
+    return v;
 }
 
-/* For v <= 0. */
-ALWAYS_INLINE vec exponential(vec v) {
-    const exp_parts e = split_exponential(v);
-    return multiply_add(e.power, e.excess, e.power);
+/* exp(-a) = power*(1 + excess), for a >= 0. Adding `rounder` leaves n = round(-a/ln 2), biased, in
+ * the low bits. */
+ALWAYS_INLINE void split_decay(const vec *a, vec *power, vec *excess) {
+    const vec rounder = splat((real)(((real_bits)1 << FRACTION_BITS) + EXPONENT_BIAS));
+    vec r[UNROLL], n[UNROLL];
+    EACH(v) r[v] = at_most(a[v], splat(EXP_LIMIT));
+    EACH(v) n[v] = multiply_add(r[v], splat((real)-1.4426950408889634), rounder);
+    EACH(v) power[v] = low_bits_to_exponent(n[v]);
+    EACH(v) n[v] = subtract(n[v], rounder);
+    EACH(v) r[v] = multiply_add(n[v], splat((real)0.6931471805599453), r[v]);
+    polynomial(series, sizeof series / sizeof *series, r, excess);
+    EACH(v) excess[v] = multiply_add(excess[v], multiply(r[v], r[v]), subtract(splat(0), r[v]));
 }
 
-/* From exp - 1, which keeps its digits near 0. */
-ALWAYS_INLINE vec hyperbolic_tangent(vec v) {
-    const exp_parts e = split_exponential(multiply(magnitude(v), splat(-2)));
-    const vec less_one = multiply_add(e.power, e.excess, subtract(e.power, splat(1)));
-    const vec negative = divide(less_one, add(less_one, splat(2)));
-    return choose(less(v, splat(0)), negative, magnitude(negative));
-}
-
+/* Turns a >= 0 into exp(-a). */
+ALWAYS_INLINE void decay(vec *a) {
+#if defined(USES_SLEEF) && defined(BNORM_TABLE_F64)
+    EACH(v) a[v] = SLEEF(exp, u10)(subtract(splat(0), a[v]));
+#else
+    vec power[UNROLL], excess[UNROLL];
+    split_decay(a, power, excess);
+    EACH(v) a[v] = multiply_add(power[v], excess[v], power[v]);
 #endif
+}
 
-/* exp(-a*a/2) */
-ALWAYS_INLINE vec bell(vec a) { return exponential(multiply(multiply(a, splat(-0.5F)), a)); }
+ALWAYS_INLINE void hyperbolic_tangent(const vec *x, vec *result) {
+#if defined(USES_SLEEF)
+    EACH(v) result[v] = SLEEF(tanh, u35)(x[v]);
+#else
+    /* From exp - 1, which keeps its digits near 0. */
+    vec power[UNROLL], excess[UNROLL];
+    EACH(v) result[v] = multiply(magnitude(x[v]), splat(2));
+    split_decay(result, power, excess);
+    EACH(v) {
+        const vec less_one = multiply_add(power[v], excess[v], subtract(power[v], splat(1)));
+        const vec negative = divide(less_one, add(less_one, splat(2)));
+        result[v] = choose(less(x[v], splat(0)), negative, magnitude(negative));
+    }
+#endif
+}
 
-/* The normal distribution's mass above a >= 0, given bell(a). SLEEF's erf is several times slower
- * than its exp, so this is a fit of tail/bell in t = 1/(1 + scale*a), up to where the bell is 0. */
-ALWAYS_INLINE vec normal_tail(vec a, vec bell_of_a) {
+/* The normal distribution's mass above a >= 0, over exp(-a*a/2). SLEEF's erf is several times
+ * slower than an exp, so this is a fit in t = 1/(1 + scale*a), up to where that exp is 0. */
+ALWAYS_INLINE void tail_over_bell(const vec *a, vec *ratio) {
 #if defined(BNORM_TABLE_F64)
     const real scale = 0.25; /* within 1e-14 relative up to a = 39 */
     static const real fit[] = {
@@ -96,8 +108,10 @@ ALWAYS_INLINE vec normal_tail(vec a, vec bell_of_a) {
     static const real fit[] = {0.0353801596F, -0.136028483F, 0.14076419F,  -0.00491521328F,
                                0.105619861F,  0.109603019F,  0.124915022F, 0.124661549F};
 #endif
-    const vec t = divide(splat(1), multiply_add(a, splat(scale), splat(1)));
-    return multiply(multiply(POLYNOMIAL(fit, t), t), bell_of_a);
+    vec t[UNROLL];
+    EACH(v) t[v] = divide(splat(1), multiply_add(a[v], splat(scale), splat(1)));
+    polynomial(fit, sizeof fit / sizeof *fit, t, ratio);
+    EACH(v) ratio[v] = multiply(ratio[v], t[v]);
 }
 
 #endif
