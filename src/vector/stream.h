@@ -8,10 +8,13 @@
 /* In shorter rows and planes, the ends cost more than the middle saves. */
 enum { STREAMED_FROM_ELEMENTS = 1024 / sizeof(element) };
 
-/* Only y or dx is streamed: two streams at the same offset in their pages slow each other down. */
+/* Only y or dx is streamed: two streams at the same offset in their pages slow each other down. In
+ * place, its lines have been read anyway. */
 static bool can_stream(const grid *tile) {
-    return HAS_STREAMING && tile->job->plan.stream && tile->width >= STREAMED_FROM_ELEMENTS &&
-           tile->features & TO_OUTPUT;
+    if (!HAS_STREAMING || !tile->job->plan.stream) return false;
+    for (int input = 0; input < BNORM_OUTPUT; input++)
+        if (tile->start.at[input] == tile->start.at[BNORM_OUTPUT]) return false;
+    return tile->width >= STREAMED_FROM_ELEMENTS && tile->features & TO_OUTPUT;
 }
 
 /* A store that misses the cache holds up all those behind it. */
