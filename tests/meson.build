@@ -12,7 +12,8 @@ suite = executable('bnorm-tests',
   'test_selftest.c', 'test_shapes.c', 'test_sizes.c',
   c_args: test_args + ['-DPROJECT_VERSION="@0@"'.format(meson.project_version()),
                        '-DSANITIZED=@0@'.format((get_option('b_sanitize') != 'none').to_int())],
-  link_args: '-Wl,--wrap=malloc,--wrap=bnorm_select_kernels', link_with: selftest_main,
+  link_args: '-Wl,--wrap=malloc,--wrap=free,--wrap=bnorm_select_kernels',
+  link_with: selftest_main,
   dependencies: [checks_dep, bnorm_static_dep, dependency('criterion'), threads_dep],
   override_options: 'optimization=1')
 test('criterion', suite, suite: 'criterion', timeout: 1800)

@@ -47,6 +47,56 @@ Test(accuracy, patterns_f64) { require_patterns(BNORM_F64); }
 Test(accuracy, patterns_f16) { require_patterns(BNORM_F16); }
 Test(accuracy, patterns_bf16) { require_patterns(BNORM_BF16); }
 
+/* Calls `fill` on each channel of long rows, folded rows, short planes and long planes. */
+static void require_long_channels(void (*fill)(fixture *, size_t channel, size_t count)) {
+    static const recipe plain = {.spread = 1};
+    static const size_t shapes[][3] = {{8191, 32, 1}, {30011, 7, 1}, {1499, 14, 9}, {1, 14, 16381}};
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        bnorm_shape shape = {BNORM_F32, shapes[i][0], shapes[i][1], shapes[i][2]};
+        fixture f;
+        fixture_open(&f, &(trial){.shape = shape, .recipe = &plain, .eps = 1e-20});
+        for (size_t c = 0; c < shape.channels; c++) fill(&f, c, shape.outer * shape.inner);
+        require_fixture(&f);
+        fixture_close(&f);
+    }
+}
+
+/* A centre taken from the first values is far from all the others. */
+static void fill_with_late_level(fixture *f, size_t channel, size_t count) {
+    size_t first = (size_t)4 << channel % 8;
+    double level = 1.1 + 0.137 * (double)channel;
+    for (size_t i = 0; i < count; i++) set_value(f, X, channel, i, i < first ? 0 : level);
+}
+
+Test(accuracy, a_level_that_changes_after_the_first_values) {
+    require_long_channels(fill_with_late_level);
+}
+
+/* The worst case of a sum in f32: after a term of 1, each that is just under half its last bit is
+ * lost whole. The channels differ in how many terms it takes to make one of those. */
+static void fill_with_absorbed_terms(fixture *f, size_t channel, size_t count) {
+    double term = ldexp(0.99, -24 - (int)(channel % 7));
+    size_t spike = channel / 7 * count / 5;
+    for (size_t i = 0; i < count; i++) {
+        set_value(f, X, channel, i, i == spike ? 1 : i % 3 == 0 ? sqrt(term) : -sqrt(term));
+        set_value(f, DY, channel, i, i == spike ? 1 : term);
+    }
+}
+
+Test(accuracy, small_terms_after_a_large_one) { require_long_channels(fill_with_absorbed_terms); }
+
+Test(accuracy, a_negative_running_variance_that_eps_barely_outweighs) {
+    for (unsigned i = 0; i < 4; i++) {
+        fixture f;
+        fixture_open(&f, &(trial){.shape = shape_as(i % 2, BNORM_F32, 70, 3),
+                                  .method = i / 2 ? EVAL : PREPARED});
+        set_channel(&f, OLD_VAR, 1, -0.9999 * f.layer.eps);
+        set_channel(&f, WEIGHT, 1, 1);
+        require_fixture(&f);
+        fixture_close(&f);
+    }
+}
+
 /* Every combination of sizes whose products, squares or reciprocals leave the range of f32. */
 Test(accuracy, sums_and_coefficients_beyond_f32) {
     static const double spreads[] = {1e-43, 1e-37, 1e-22, 1e-12, 1, 1e12, 1e19, 1e30, 1e38};

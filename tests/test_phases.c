@@ -91,20 +91,30 @@ Test(phases, counts_have_64_bits) {
 
 Test(phases, only_the_update_moves_the_running_statistics) {
     float running[] = {5, 6}, x[] = {1, 3}, y[2];
-    double mean = 0, invstd = 0;
     bnorm_layer layer = tracking(running);
-    bnorm_forward_args args = column(x, y, 2), empty = column(NULL, NULL, 0);
+    bnorm_forward_args args = column(x, y, 2);
     bnorm_moments moments;
     REQUIRE_OK(bnorm_compute_moments(&layer, &args, &moments, NULL));
     REQUIRE_OK(bnorm_apply_moments(&layer, &args, &moments, NULL));
     REQUIRE_OK(bnorm_update_running(&layer, &(bnorm_moments){0}));
     REQUIRE_STATUS(bnorm_update_running(&layer, &(bnorm_moments){2, NAN, NAN}), BNORM_NONFINITE);
     cr_assert(running[0] == 5 && running[1] == 6);
+}
 
-    empty.mean = &mean, empty.invstd = &invstd;
-    REQUIRE_OK(bnorm_apply_moments(&layer, &empty, &moments, NULL));
-    REQUIRE_NEAR(mean, 2, 0);
-    REQUIRE_NEAR(invstd, 1 / sqrt(1 + 1e-5), 1e-6);
+Test(phases, an_empty_part_gets_the_statistics_of_every_channel) {
+    enum { CHANNELS = 1031 };
+    static bnorm_moments moments[CHANNELS];
+    static double mean[CHANNELS], invstd[CHANNELS];
+    for (size_t c = 0; c < CHANNELS; c++)
+        moments[c] = (bnorm_moments){4, (double)c, 4.0 * (double)c};
+    bnorm_layer layer = bnorm_layer_default(CHANNELS);
+    layer.eps = 1;
+    bnorm_forward_args empty = {{BNORM_F32, 0, CHANNELS, 1}, .mean = mean, .invstd = invstd};
+    REQUIRE_OK(bnorm_apply_moments(&layer, &empty, moments, NULL));
+    for (size_t c = 0; c < CHANNELS; c++) {
+        REQUIRE_NEAR(mean[c], (double)c, 0);
+        REQUIRE_NEAR(invstd[c] * sqrt((double)c + 1), 1, 2e-6);
+    }
 }
 
 Test(phases, each_call_writes_its_own_outputs_only) {

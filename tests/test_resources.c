@@ -1,17 +1,24 @@
-/* What a call takes from the heap and the stack. The linker sends the library's malloc here, and
- * the fixtures use calloc. */
+/* What a call takes from the heap and the stack. The linker sends the library's malloc and free
+ * here; the fixtures use calloc. */
 #include "support.h"
 
 #include <pthread.h>
 
 static size_t mallocs;
 static bool malloc_fails;
+static void *unfreed; /* the last block, until it is freed */
 
 /* NOLINTBEGIN(*-reserved-identifier, cert-dcl*, misc-use-internal-linkage): the linker's names */
 void *__real_malloc(size_t size);
 void *__wrap_malloc(size_t size) {
     mallocs++;
-    return malloc_fails ? NULL : __real_malloc(size);
+    return unfreed = malloc_fails ? NULL : __real_malloc(size);
+}
+
+void __real_free(void *block);
+void __wrap_free(void *block) {
+    if (block == unfreed) unfreed = NULL;
+    __real_free(block);
 }
 /* NOLINTEND(*-reserved-identifier, cert-dcl*, misc-use-internal-linkage) */
 
@@ -97,6 +104,7 @@ static void run_without_memory(fixture *f) {
         before = mallocs;
         cr_assert_geq(make_call(call, f, records, prepared), BNORM_OK, "call %u", call);
         cr_assert_leq(mallocs - before, 1, "call %u", call);
+        cr_assert_null(unfreed, "call %u leaked", call);
     }
     free(prepared);
     tensor_destroy(&records[0]);

@@ -146,17 +146,34 @@ Test(sizes, beyond_the_last_cache) {
     }
 }
 
+/* With a residual, backward has five tensors. */
+Test(sizes, random_settings_beyond_the_last_cache) {
+    for (size_t kind = 0; kind < COUNT(kinds); kind += scaled(1, 11)) {
+        if (!can_be_thinned(kind)) continue;
+        trial t = varied_trial(kind, BEYOND_CACHE / 5 * 2, 300 + kind);
+        t.residual = true;
+        thin_out(&t, t.shape.channels < 16 || kind % 2);
+        require_on_vectors(t);
+    }
+}
+
+/* dx and dresidual differ at their start, from their second row on, or from their second plane. */
 Test(sizes, streams_to_outputs_that_are_aligned_differently) {
-    trial t = {.shape = {BNORM_F32, 5, 1029, 1}, .activation = BNORM_RELU, .residual = true};
-    t.repeats = BEYOND_CACHE / 2 / (sizeof(float) * 5 * 1029);
-    fixture f;
-    fixture_open(&f, &t);
-    tensor *moved = &f.tensors[DRESIDUAL], old = *moved;
-    *moved = tensor_create(old.shape, (placement){.misalignment = 3}, old.filler);
-    tensor_destroy(&old);
-    report r = {0};
-    REQUIRE(fixture_passes(&f, BNORM_ISA_BEST, &r), "%s", r.failure);
-    fixture_close(&f);
+    static const placement others[] = {
+        {.misalignment = 3}, {.layout = PADDED_ROWS}, {.layout = PADDED_PLANES}};
+    for (size_t i = 0; i < scaled(COUNT(others), 1); i++) {
+        trial t = {.shape = {BNORM_F32, 3, i < 2 ? 1024 : 16, i < 2 ? 1 : 1024}, .residual = true};
+        t.activation = BNORM_RELU;
+        t.repeats = BEYOND_CACHE / 5 * 2 / (sizeof(float) * 3 * t.shape.channels * t.shape.inner);
+        fixture f;
+        fixture_open(&f, &t);
+        tensor *moved = &f.tensors[DRESIDUAL], old = *moved;
+        *moved = tensor_create(old.shape, others[i], old.filler);
+        tensor_destroy(&old);
+        report r = {0};
+        REQUIRE(fixture_passes(&f, BNORM_ISA_BEST, &r), "%s", r.failure);
+        fixture_close(&f);
+    }
 }
 
 Test(sizes, streaming_leaves_the_bits_alone) {
