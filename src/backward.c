@@ -102,6 +102,12 @@ static void apply_step(const bnorm_step *step) {
                                        step->scratch);
 }
 
+/* With frozen statistics dx needs no sums, so it is written while its inputs are in the cache. */
+static void frozen_step(const bnorm_step *step) {
+    sums_step(step);
+    apply_step(step);
+}
+
 static bnorm_status add_buffers(bnorm_job *job, bnorm_buffers *buffers, const backward_call *call,
                                 unsigned halves) {
     const bnorm_backward_args *args = call->args;
@@ -170,9 +176,11 @@ static bnorm_status backward(const bnorm_layer *layer, unsigned uses, unsigned h
     const bool sums = halves & SUMS && (needs_xhat || args->dbias);
     const bool applies = halves & APPLY && (args->dx || args->dresidual);
     call->keeps_gradient = sums && should_keep_gradient(&job);
-    const bnorm_pass pass = {.sum = sums ? sums_step : NULL,
-                             .finish = sums || call->sums_in ? finish_sums : NULL,
-                             .apply = applies ? apply_step : NULL};
+    bnorm_pass pass = {.sum = sums ? sums_step : NULL,
+                       .finish = sums || call->sums_in ? finish_sums : NULL,
+                       .apply = applies ? apply_step : NULL};
+    if (call->frozen && sums && applies)
+        pass = (bnorm_pass){.sum = frozen_step, .finish = finish_sums};
     return sums || applies ? bnorm_run(&job, &pass, call, context) : BNORM_OK;
 }
 

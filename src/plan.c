@@ -24,8 +24,8 @@ enum {
     TALL_ROWS = 128,
     PLANES = 256,
     NARROW_COLUMNS = 64,
-    TINY_PLANE = 7,   /* always taken as columns */
-    SHORT_PLANE = 64, /* taken as columns if there are a few rows */
+    SHORT_PLANE = 64, /* taken as columns, if there are the rows to repay that: */
+    ROW_REPAYS = 128, /* one for this much of inner squared, as measured */
     FEW_ROWS = 8,
     MANY_ROWS = 1024,
     SEED_ROWS = 8,
@@ -110,11 +110,13 @@ static void share_out(bnorm_plan *plan, const bnorm_shape *shape, size_t threads
     plan->tasks = min_size(tasks, plan->slabs > 1 ? plan->slabs : max_size(by_channels, 1));
 }
 
-/* Groups of nearly equal size, with at most `most` channels. */
+/* Groups of nearly equal size, with at most `most` channels, that start on whole vectors. */
 static size_t even_group(size_t channels, size_t most) {
     if (channels <= most) return channels;
+    if (most < BNORM_MAX_LANES) return most;
+    most -= most % BNORM_MAX_LANES;
     const size_t even = divide_up(channels, divide_up(channels, most));
-    return min_size(most, round_up(even, 4 * BNORM_MAX_LANES));
+    return min_size(most, round_up(even, 4 * (size_t)BNORM_MAX_LANES));
 }
 
 static void plan_columns(bnorm_plan *plan, const bnorm_shape *shape, bool dense) {
@@ -143,6 +145,14 @@ static size_t choose_sum_band(const bnorm_job *job) {
     return divide_up(READ_STREAMS, job->tensors[BNORM_RESIDUAL].data ? 3 : 2);
 }
 
+/* Tall bands share the cost of factors and loops; beyond the core's cache, few streams are faster
+ * where that cost is small. */
+static size_t choose_map_band(const bnorm_plan *plan, const bnorm_shape *shape, size_t traffic) {
+    const size_t columns = plan->group * shape->inner * plan->fold;
+    if (traffic <= CORE_CACHE_BYTES || columns < BNORM_MAX_LANES) return plan->sum_band;
+    return bnorm_dtype_size(shape->dtype) == 2 ? 2 * FAR_BAND : FAR_BAND;
+}
+
 void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     bnorm_shape *shape = &job->shape;
     layout common = common_layout(job);
@@ -157,12 +167,9 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     const size_t traffic = min_size(bytes, SIZE_MAX / BNORM_ROLES) * common.tensors;
     bnorm_plan *plan = &job->plan;
     plan->sum_band = choose_sum_band(job);
-    plan->map_band = plan->sum_band;
-    if (traffic > CORE_CACHE_BYTES) plan->map_band = size == 2 ? 2 * FAR_BAND : FAR_BAND;
     plan->fold = 1;
-    plan->by_columns =
-        common.dense_rows &&
-        (shape->inner <= TINY_PLANE || (shape->inner <= SHORT_PLANE && shape->outer >= FEW_ROWS));
+    plan->by_columns = common.dense_rows && shape->inner <= SHORT_PLANE &&
+                       shape->inner * shape->inner / ROW_REPAYS <= shape->outer;
     /* Streamed rows do not share the loads of their factors, which 16-bit columns cannot afford. */
     plan->stream = traffic > SHARED_CACHE_BYTES && !(plan->by_columns && size == 2);
     if (plan->by_columns)
@@ -170,6 +177,7 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     else
         plan_planes(plan, shape, size, sums);
 
+    plan->map_band = choose_map_band(plan, shape, traffic);
     share_out(plan, shape, threads, traffic, sums);
     plan->channel_pitch = bnorm_pitch(plan->group);
     plan->column_pitch = plan->by_columns ? bnorm_pitch(plan->group * shape->inner * plan->fold)

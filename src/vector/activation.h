@@ -1,4 +1,4 @@
-/* The activations on vectors. ReLU and the clamp are inlined into the loops; the rest are called
+/* The activations on vectors. The cheap ones are inlined into the loops; the smooth ones are called
  * for a few vectors at a time, which keeps the compiled variants few. */
 #ifndef BNORM_VECTOR_ACTIVATION_H
 #define BNORM_VECTOR_ACTIVATION_H
@@ -19,6 +19,22 @@ ALWAYS_INLINE vec clamp_gradient(vec z, vec low, vec high, vec dy) {
 ALWAYS_INLINE vec threshold_gradient(vec z, vec threshold, vec dy) {
     const vec shared = choose(less_equal(z, threshold), multiply(dy, splat(0.5F)), dy);
     return zero_where(less(z, threshold), shared);
+}
+
+ALWAYS_INLINE vec leaky(vec z, vec slope) { return choose(less(z, splat(0)), multiply(z, slope), z); }
+
+ALWAYS_INLINE vec leaky_gradient(vec z, vec slope, vec dy) {
+    return choose(less(splat(0), z), dy, multiply(dy, slope));
+}
+
+ALWAYS_INLINE vec hardswish(vec z) {
+    const vec ramp = multiply(add(z, splat(3)), splat((real)(1.0 / 6)));
+    return multiply(at_least(z, splat(-3)), clamp(ramp, splat(0), splat(1)));
+}
+
+ALWAYS_INLINE vec hardswish_gradient(vec z, vec dy) {
+    const vec middle = multiply(dy, multiply_add(z, splat((real)(1.0 / 3)), splat(0.5F)));
+    return zero_where(less_equal(z, splat(-3)), choose(less_equal(splat(3), z), dy, middle));
 }
 
 /* A function that rises from 0 to 1 is value/over, and its slope is slope/over^2. The division
@@ -75,26 +91,10 @@ ALWAYS_INLINE vec with_nan_of(vec z, vec result) {
     return sizeof(element) == 2 ? choose(less_equal(z, z), result, z) : result;
 }
 
-ALWAYS_INLINE vec hardswish(vec z) {
-    const vec ramp = multiply(add(z, splat(3)), splat((real)(1.0 / 6)));
-    return multiply(at_least(z, splat(-3)), clamp(ramp, splat(0), splat(1)));
-}
-
-ALWAYS_INLINE vec hardswish_gradient(vec z, vec dy) {
-    const vec middle = multiply(dy, multiply_add(z, splat((real)(1.0 / 3)), splat(0.5F)));
-    return zero_where(less_equal(z, splat(-3)), choose(less_equal(splat(3), z), dy, middle));
-}
-
-/* In place on UNROLL vectors, for any activation from BNORM_LEAKY_RELU on. */
-NEVER_INLINE void activate(const bnorm_layer *layer, vec *z) {
+/* In place on UNROLL vectors, for any activation from BNORM_SIGMOID on. */
+NEVER_INLINE void activate(bnorm_activation kind, vec *z) {
     vec y[UNROLL];
-    switch (layer->activation) {
-    case BNORM_LEAKY_RELU: {
-        const vec slope = splat((real)layer->negative_slope);
-        EACH(v) z[v] = choose(less(z[v], splat(0)), multiply(z[v], slope), z[v]);
-        return;
-    }
-    case BNORM_HARDSWISH: EACH(v) z[v] = hardswish(z[v]); return;
+    switch (kind) {
     case BNORM_SIGMOID: {
         const gate sigmoid = sigmoid_gate(z);
         EACH(v) y[v] = divide(sigmoid.value[v], sigmoid.over[v]);
@@ -108,19 +108,13 @@ NEVER_INLINE void activate(const bnorm_layer *layer, vec *z) {
 }
 
 /* Turns dy into the gradient at z, for the same activations. */
-NEVER_INLINE void pass_gradient(const bnorm_layer *layer, const vec *z, vec *dy) {
+NEVER_INLINE void pass_gradient(bnorm_activation kind, const vec *z, vec *dy) {
     vec slope[UNROLL];
-    switch (layer->activation) {
-    case BNORM_LEAKY_RELU: {
-        const vec negative_slope = splat((real)layer->negative_slope);
-        EACH(v) dy[v] = choose(less(splat(0), z[v]), dy[v], multiply(dy[v], negative_slope));
-        return;
-    }
-    case BNORM_HARDSWISH: EACH(v) dy[v] = hardswish_gradient(z[v], dy[v]); return;
+    switch (kind) {
     case BNORM_SIGMOID:
     case BNORM_TANH: {
         /* tanh(z) = 2*sigmoid(2z) - 1 */
-        const real stretch = layer->activation == BNORM_TANH ? 2 : 1;
+        const real stretch = kind == BNORM_TANH ? 2 : 1;
         EACH(v) slope[v] = multiply(z[v], splat(stretch));
         const gate sigmoid = sigmoid_gate(slope);
         EACH(v)

@@ -15,12 +15,14 @@ enum {
     WITH_RELU = 1 << 2,
     WITH_CLAMP = 1 << 3,
     WITH_THRESHOLD = 1 << 4,
-    WITH_CALL = 1 << 5, /* an activation that is not inlined */
-    WITH_SLOPE = 1 << 6,
-    TO_OUTPUT = 1 << 7,
-    TO_DRESIDUAL = 1 << 8,
-    VARIABLE = 1 << 9, /* the other features are not constants */
-    ACTIVATED = WITH_RELU | WITH_CLAMP | WITH_THRESHOLD | WITH_CALL
+    WITH_LEAK = 1 << 5,
+    WITH_HARDSWISH = 1 << 6,
+    WITH_CALL = 1 << 7, /* an activation that is not inlined */
+    WITH_SLOPE = 1 << 8,
+    TO_OUTPUT = 1 << 9,
+    TO_DRESIDUAL = 1 << 10,
+    VARIABLE = 1 << 11, /* the other features are not constants */
+    ACTIVATED = WITH_RELU | WITH_CLAMP | WITH_THRESHOLD | WITH_LEAK | WITH_HARDSWISH | WITH_CALL
 };
 
 /* A position in each of the job's tensors. An absent one follows another, and is never touched. */
@@ -48,7 +50,6 @@ typedef struct grid {
     size_t height, tall_bands;   /* the bands after the tall ones have one row less */
     factor_arrays factors;
     unsigned features;
-    real low, high; /* of the clamp */
     const bnorm_job *job;
 } grid;
 
@@ -78,12 +79,14 @@ ALWAYS_INLINE size_t column_vectors(unsigned features) {
 /* What stays the same through a loop, held apart from the grid so that stores cannot alias it. */
 typedef struct settings {
     unsigned features;
-    vec low, high;
-    const bnorm_layer *layer;
+    vec low, high, leak;
+    bnorm_activation kind;
 } settings;
 
 ALWAYS_INLINE settings settings_of(const grid *tile, unsigned features) {
-    return (settings){features, splat(tile->low), splat(tile->high), tile->job->layer};
+    const bnorm_layer *layer = tile->job->layer;
+    return (settings){features, splat((real)layer->clamp_min), splat((real)layer->clamp_max),
+                      splat((real)layer->negative_slope), layer->activation};
 }
 
 /* The elements of one step: `vectors` vectors, with `count` lanes in each. */
@@ -171,12 +174,16 @@ ALWAYS_INLINE void outputs(settings with, cursor row, span where, const factors 
     if (with.features & WITH_CALL) {
         vec all[UNROLL];
         fill_up(y, where, all);
-        activate(with.layer, all);
+        activate(with.kind, all);
         EACH_VECTOR(v, where) y[v] = all[v];
     } else if (with.features & WITH_THRESHOLD)
         EACH_VECTOR(v, where) y[v] = at_least(y[v], f->threshold[v]);
     else if (with.features & WITH_CLAMP)
         EACH_VECTOR(v, where) y[v] = clamp(y[v], with.low, with.high);
+    else if (with.features & WITH_LEAK)
+        EACH_VECTOR(v, where) y[v] = leaky(y[v], with.leak);
+    else if (with.features & WITH_HARDSWISH)
+        EACH_VECTOR(v, where) y[v] = hardswish(y[v]);
     else if (with.features & WITH_RELU)
         EACH_VECTOR(v, where) y[v] = at_least(y[v], splat(0));
 }
@@ -192,12 +199,16 @@ ALWAYS_INLINE void gradients(settings with, cursor row, span where, const factor
         vec all_z[UNROLL], all_g[UNROLL];
         fill_up(z, where, all_z);
         fill_up(g, where, all_g);
-        pass_gradient(with.layer, all_z, all_g);
+        pass_gradient(with.kind, all_z, all_g);
         EACH_VECTOR(v, where) g[v] = all_g[v];
     } else if (with.features & WITH_THRESHOLD)
         EACH_VECTOR(v, where) g[v] = threshold_gradient(z[v], f->threshold[v], g[v]);
     else if (with.features & WITH_CLAMP)
         EACH_VECTOR(v, where) g[v] = clamp_gradient(z[v], with.low, with.high, g[v]);
+    else if (with.features & WITH_LEAK)
+        EACH_VECTOR(v, where) g[v] = leaky_gradient(z[v], with.leak, g[v]);
+    else if (with.features & WITH_HARDSWISH)
+        EACH_VECTOR(v, where) g[v] = hardswish_gradient(z[v], g[v]);
     else
         EACH_VECTOR(v, where) g[v] = zero_where(less_equal(z[v], splat(0)), g[v]);
 }

@@ -15,6 +15,8 @@ static unsigned fused_features(const bnorm_job *job) {
     case BNORM_IDENTITY: return residual;
     case BNORM_RELU: return residual | WITH_RELU;
     case BNORM_CLAMP: return residual | WITH_CLAMP;
+    case BNORM_LEAKY_RELU: return residual | WITH_LEAK;
+    case BNORM_HARDSWISH: return residual | WITH_HARDSWISH;
     default: return residual | WITH_CALL;
     }
 }
@@ -70,8 +72,6 @@ ALWAYS_INLINE void make_grid(grid *out, const bnorm_job *job, const bnorm_tile *
     out->width = by_columns ? tile->channels * tile->inner * fold : tile->inner;
     out->factors = by_channel;
     out->features = features;
-    out->low = (real)job->layer->clamp_min;
-    out->high = (real)job->layer->clamp_max;
     out->job = job;
     make_bands(out, for_sums ? job->plan.sum_band : job->plan.map_band);
     if (!by_columns || out->width == tile->channels) return;
