@@ -27,7 +27,7 @@ enum {
     SHORT_PLANE = 64, /* taken as columns, if there are the rows to repay that: */
     ROW_REPAYS = 128, /* one for this much of inner squared, as measured */
     FEW_ROWS = 8,
-    MANY_ROWS = 1024,
+    ROWS_PER_COLUMN = 4,
     SEED_ROWS = 8,
     SEED_VALUES = 256,
     READ_STREAMS = 8, /* that a core fetches at full speed, over all inputs */
@@ -56,13 +56,13 @@ static layout common_layout(const bnorm_job *job) {
     return common;
 }
 
-/* Narrow rows are folded until they fill whole vectors, and further while many rows remain: each
- * column has a cost of its own. */
+/* Narrow rows are folded until they fill whole vectors, and further while they stay much taller
+ * than wide: rows and columns each have a cost of their own. */
 static size_t choose_fold(size_t rows, size_t width) {
     size_t fold = 1;
-    for (; 2 * fold * width <= COLUMNS; fold *= 2) {
-        const bool narrow = fold * width < NARROW_COLUMNS || fold * width % BNORM_MAX_LANES;
-        if (rows / 2 < fold * (narrow ? FEW_ROWS : MANY_ROWS)) break;
+    for (; 2 * width <= COLUMNS; fold *= 2, width *= 2, rows /= 2) {
+        const bool narrow = width < NARROW_COLUMNS || width % BNORM_MAX_LANES;
+        if (rows / 2 < (narrow ? FEW_ROWS : ROWS_PER_COLUMN * 2 * width)) break;
     }
     return fold;
 }

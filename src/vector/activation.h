@@ -21,7 +21,9 @@ ALWAYS_INLINE vec threshold_gradient(vec z, vec threshold, vec dy) {
     return zero_where(less(z, threshold), shared);
 }
 
-ALWAYS_INLINE vec leaky(vec z, vec slope) { return choose(less(z, splat(0)), multiply(z, slope), z); }
+ALWAYS_INLINE vec leaky(vec z, vec slope) {
+    return choose(less(z, splat(0)), multiply(z, slope), z);
+}
 
 ALWAYS_INLINE vec leaky_gradient(vec z, vec slope, vec dy) {
     return choose(less(splat(0), z), dy, multiply(dy, slope));
