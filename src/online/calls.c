@@ -41,7 +41,7 @@ static size_t state_bytes(const bnorm_online_layer *layer) {
            method->double_rows * layer->channels * sizeof(double);
 }
 
-static bnorm_status check_layer(const bnorm_online_layer *layer) {
+NEVER_INLINE bnorm_status check_layer(const bnorm_online_layer *layer) {
     const bnorm_status status = check_kind(layer);
     if (status < 0) return status;
     const bnorm_method *method = methods[layer->method];
@@ -50,7 +50,7 @@ static bnorm_status check_layer(const bnorm_online_layer *layer) {
     return !method->accepts || method->accepts(layer) ? BNORM_OK : BNORM_ERROR_SETTING;
 }
 
-static void add_block(bnorm_buffers *buffers, const void *block, size_t bytes, bool written) {
+NEVER_INLINE void add_block(bnorm_buffers *buffers, const void *block, size_t bytes, bool written) {
     bnorm_add_span(buffers, written ? &buffers->writes : &buffers->reads, block, bytes,
                    _Alignof(double), NULL, BNORM_APART);
 }
@@ -60,7 +60,7 @@ size_t bnorm_online_state_size(const bnorm_online_layer *layer) {
 }
 
 /* For the calls that take no tensor. */
-static bnorm_status check_state(const bnorm_online_layer *layer, void *dweight, void *dbias) {
+NEVER_INLINE bnorm_status check_state(const bnorm_online_layer *layer, void *dweight, void *dbias) {
     const bnorm_status status = check_layer(layer);
     if (status < 0) return status;
     const size_t size = bnorm_dtype_size(layer->param_dtype);
@@ -79,8 +79,7 @@ bnorm_status bnorm_online_reset(bnorm_online_layer *layer) {
     if (status < 0 || !state_bytes(layer)) return status;
     memset(layer->state, 0, state_bytes(layer));
     if (methods[layer->method]->param_rows)
-        for (size_t c = 0; c < layer->channels; c++)
-            set_param(layer, param_row(layer, layer->state, 1), c, 1);
+        bnorm_fill_params(layer, param_row(layer, layer->state, 1), 1);
     return BNORM_OK;
 }
 
@@ -119,7 +118,7 @@ static bool count_samples(const bnorm_shape *shape, size_t *samples, size_t *val
 }
 
 /* SIZE_MAX if that overflows. */
-static size_t saved_bytes(const bnorm_online_layer *layer, size_t samples, size_t values) {
+NEVER_INLINE size_t saved_bytes(const bnorm_online_layer *layer, size_t samples, size_t values) {
     const bnorm_method *method = methods[layer->method];
     const size_t row = layer->channels * sizeof(double);
     const size_t records =
@@ -147,9 +146,9 @@ size_t bnorm_online_workspace_size(const bnorm_shape *shape, size_t threads) {
 /* ---- Forward and backward -------------------------------------------------------------------- */
 
 /* Starts the call, and the buffers with all that is not a tensor or a gradient. */
-static bnorm_status start(bnorm_online_call *call, bnorm_buffers *buffers,
-                          const bnorm_online_layer *layer, const bnorm_shape *shape, size_t samples,
-                          const bnorm_context *context) {
+NEVER_INLINE bnorm_status start(bnorm_online_call *call, bnorm_buffers *buffers,
+                                const bnorm_online_layer *layer, const bnorm_shape *shape,
+                                size_t samples, const bnorm_context *context) {
     bnorm_status status = check_layer(layer);
     if (status < 0) return status;
     call->layer = layer;
@@ -170,12 +169,12 @@ static bnorm_status start(bnorm_online_call *call, bnorm_buffers *buffers,
     bnorm_reads(buffers, call->job.threshold, layer->channels,
                 bnorm_dtype_size(layer->param_dtype));
     call->mean = call->invstd = call->centre = NULL;
-    call->allocated = NULL;
+    call->work = call->allocated = NULL;
     return BNORM_OK;
 }
 
-static bnorm_status add_saved(bnorm_online_call *call, bnorm_buffers *buffers, const void *saved,
-                              bool written) {
+NEVER_INLINE bnorm_status add_saved(bnorm_online_call *call, bnorm_buffers *buffers,
+                                    const void *saved, bool written) {
     const size_t bytes = saved ? saved_bytes(call->layer, call->samples, call->values) : 0;
     if (bytes == SIZE_MAX) return BNORM_ERROR_SIZE;
     add_block(buffers, saved, bytes, written);
@@ -190,8 +189,9 @@ static bnorm_status run(bnorm_online_call *call, bnorm_status (*method)(bnorm_on
     return status;
 }
 
-static bnorm_status forward(const bnorm_online_layer *layer, const bnorm_online_forward_args *args,
-                            const bnorm_context *context, bool training) {
+NEVER_INLINE bnorm_status forward(const bnorm_online_layer *layer,
+                                  const bnorm_online_forward_args *args,
+                                  const bnorm_context *context, bool training) {
     if (!args) return BNORM_ERROR_NULL;
     bnorm_online_call call;
     bnorm_buffers buffers;

@@ -6,6 +6,7 @@
 enum { MEAN, VAR, OFFSET, SLOPE, PARAM_ROWS }; /* the slope is per unit of x - mean */
 enum { SAVED_ROWS = 2 };                       /* the first two of those, in their own type */
 enum { WORK_MEAN, WORK_INVSTD, WORK_PART_MEAN, WORK_PART_M2 };
+enum { PADDED_BATCH = BNORM_WORK_ARRAYS - BATCH_ROWS }; /* past what the row driver takes */
 
 /* More rows than this are faster through the four kernels. */
 enum { FEW_ROWS = 8 };
@@ -39,8 +40,23 @@ static bnorm_status backward_rows(bnorm_online_call *call, bnorm_row_kernel kern
                                   [ROW_VAR] = call->affine.running_var,
                                   [ROW_OFFSET] = param_row(layer, layer->state, OFFSET),
                                   [ROW_SLOPE] = param_row(layer, layer->state, SLOPE)},
-                       .batch = batch_row(layer, 0)};
-    return bnorm_run_rows(call, kernel, &rows, &uses, 0);
+                       .batch = batch_row(layer, 0),
+                       .batch_pitch = layer->channels};
+    if (layer->channels % BNORM_MAX_LANES == 0)
+        return bnorm_run_rows(call, kernel, &rows, &uses, 0);
+
+    const bnorm_status reserved = bnorm_reserve_work(call, false);
+    if (reserved < 0) return reserved;
+    const size_t bytes = layer->channels * sizeof(double);
+    rows.batch = work_array(call, PADDED_BATCH);
+    rows.batch_pitch = bnorm_pitch(layer->channels);
+    memset(rows.batch, 0, BATCH_ROWS * rows.batch_pitch * sizeof(double));
+    for (size_t row = 0; row < BATCH_ROWS; row++)
+        memcpy(work_array(call, PADDED_BATCH + row), batch_row(layer, row), bytes);
+    const bnorm_status status = bnorm_run_rows(call, kernel, &rows, &uses, 0);
+    for (size_t row = 0; row < BATCH_ROWS; row++)
+        memcpy(batch_row(layer, row), work_array(call, PADDED_BATCH + row), bytes);
+    return status;
 }
 
 static bool keep_moments(const bnorm_step *step) {
@@ -57,13 +73,18 @@ static bool collect(const bnorm_step *step) {
     const double count = (double)bnorm_values_per_channel(&call->job.shape);
     const double *mean = work_array(call, WORK_PART_MEAN), *m2 = work_array(call, WORK_PART_M2);
     const size_t pitch = layer->channels;
-    int64_t finite = 1;
+    bool finite = true;
     for (size_t i = 0, c = first; i < channels; i++, c++) {
+        const bnorm_batch_part part = {count, mean[c], m2[c], step->first[i], step->second[i]};
+        const double gap = part.mean - call->mean[c];
+        const bool fits = fits_param(layer, part.m2 / count + gap * gap) &&
+                          fits_param(layer, fabs(part.gradient) + fabs(part.by_xhat));
         double *batch = batch_row(layer, 0) + c;
-        finite &= bnorm_add_to_batch(
-            batch + BATCH_COUNT * pitch, batch + BATCH_MEAN * pitch, batch + BATCH_M2 * pitch,
-            batch + BATCH_GRADIENT * pitch, batch + BATCH_BY_XHAT * pitch,
-            (bnorm_batch_part){count, mean[c], m2[c], step->first[i], step->second[i]});
+        if (fits)
+            bnorm_add_to_batch(batch + BATCH_COUNT * pitch, batch + BATCH_MEAN * pitch,
+                               batch + BATCH_M2 * pitch, batch + BATCH_GRADIENT * pitch,
+                               batch + BATCH_BY_XHAT * pitch, part);
+        finite &= fits;
     }
     const bnorm_kernels *kernels = step->job->kernels;
     kernels->load_params(param_row(layer, layer->state, OFFSET), first, channels, step->first);

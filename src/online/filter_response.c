@@ -1,8 +1,9 @@
 /* Filter Response Normalization: each sample's channel is divided by its root mean square, and the
  * thresholded linear unit follows. */
 #include "row_driver.h"
+#include "samples.h"
 
-enum { ZEROS, INVSTD, WEIGHT, DWEIGHT, DBIAS, DTHRESHOLD };
+enum { ZEROS = SAMPLE_ARRAYS, ONES, INVSTD, DTHRESHOLD };
 
 static bnorm_status run_rows(bnorm_online_call *call, bnorm_row_kernel kernel, unsigned summed) {
     const bnorm_row_uses uses = {.read = 1 << ROW_WEIGHT | 1 << ROW_BIAS | 1 << ROW_THRESHOLD,
@@ -13,95 +14,71 @@ static bnorm_status run_rows(bnorm_online_call *call, bnorm_row_kernel kernel, u
     return bnorm_run_rows(call, kernel, &rows, &uses, 0);
 }
 
-/* A sample of single values saves nothing, and backward measures it again. */
-static void seek_sample(bnorm_online_call *call, size_t sample) {
-    call->invstd =
-        call->saved && call->values > 1 ? saved_row(call, sample) : work_array(call, INVSTD);
-}
-
-static bool invert_mean_square(const bnorm_step *step) {
-    const bnorm_online_call *call = step->call;
-    const double count = (double)call->values;
-    const double *restrict mean = step->first;
-    double *restrict squares = step->second;
-    for (size_t i = 0; i < step->tile.channels; i++) squares[i] += count * mean[i] * mean[i];
-    step->job->kernels->invert(step->tile.channels, squares, count, call->layer->eps,
-                               (double *)call->invstd + step->tile.first_channel);
-    return true;
-}
-
-static bnorm_status forward(bnorm_online_call *call) {
-    static const bnorm_pass pass = {bnorm_moments_step, true, invert_mean_square,
-                                    bnorm_output_step};
-    const bnorm_row_kernels *kernels = bnorm_row_kernels_for(call);
-    if (kernels) return run_rows(call, kernels->filter_forward, 0);
-    const bnorm_status status = bnorm_reserve_work(call, true);
+static bnorm_status start(bnorm_samples *at, bnorm_online_call *call, bool backward) {
+    const bnorm_status status = bnorm_start_samples(at, call, backward && call->job.threshold);
     if (status < 0) return status;
-    call->mean = bnorm_load_work(call, ZEROS, NULL, 0);
-    for (size_t sample = 0; sample < call->samples; sample++) {
-        seek_sample(call, sample);
-        bnorm_run_sample(call, sample, &pass);
-    }
+    bnorm_load_work(call, ZEROS, NULL, 0);
+    bnorm_load_work(call, ONES, NULL, 1);
     return BNORM_OK;
 }
 
-/* The sums of dy itself, as if there were no threshold. */
-static void sum_all_of_dy(const bnorm_step *step) {
-    bnorm_job plain = *step->job;
-    plain.threshold = NULL;
-    plain.tensors[BNORM_X].data = NULL;
-    bnorm_step without = *step;
-    without.job = &plain;
-    bnorm_gradient_sums_step(&without);
+/* A sample of single values saves nothing, and backward measures it again. */
+NEVER_INLINE void enter_sample(bnorm_samples *at, size_t sample, bool backward) {
+    const bnorm_online_call *call = &at->call;
+    const bool saves = call->saved && call->values > 1;
+    double *invstd = saves ? saved_row(call, sample) : sample_array(at, INVSTD);
+    bnorm_seek_sample(at, sample);
+    if (!backward || !saves) {
+        bnorm_use_statistics(at, sample_array(at, ZEROS), sample_array(at, ONES));
+        bnorm_sample_forward(at, SAMPLE_SUMS);
+        call->job.kernels->invert(call->layer->channels, sample_array(at, SAMPLE_SECOND),
+                                  (double)call->values, call->layer->eps, invstd);
+    }
+    bnorm_use_statistics(at, sample_array(at, ZEROS), invstd);
 }
 
-static bool add_to_dthreshold(const bnorm_step *step) {
-    double *restrict total = work_array(step->call, DTHRESHOLD) + step->tile.first_channel;
-    for (size_t i = 0; i < step->tile.channels; i++) total[i] += step->first[i];
-    return true;
+static bnorm_status forward(bnorm_online_call *call) {
+    const bnorm_row_kernels *kernels = bnorm_row_kernels_for(call);
+    if (kernels) return run_rows(call, kernels->filter_forward, 0);
+    bnorm_samples at;
+    const bnorm_status status = start(&at, call, false);
+    for (size_t sample = 0; status == BNORM_OK && sample < call->samples; sample++) {
+        enter_sample(&at, sample, false);
+        bnorm_sample_forward(&at, SAMPLE_WRITE);
+    }
+    return status;
 }
 
-static bool sums_to_terms(const bnorm_step *step) {
-    const bnorm_online_call *call = step->call;
-    const size_t first = step->tile.first_channel, channels = step->tile.channels;
-    const double per_value = -1 / (double)call->values;
-    const double *weight = work_array(call, WEIGHT) + first, *invstd = call->invstd + first;
-    double *dweight = work_array(call, DWEIGHT) + first, *dbias = work_array(call, DBIAS) + first;
-    double *gradient = step->first, *by_xhat = step->second;
-    for (size_t i = 0; i < channels; i++) dweight[i] += by_xhat[i];
-    for (size_t i = 0; i < channels; i++) dbias[i] += gradient[i];
-    for (size_t i = 0; i < channels; i++) gradient[i] = 0;
-    for (size_t i = 0; i < channels; i++) by_xhat[i] *= weight[i] * invstd[i] * per_value;
-    return true;
+static void find_slope(size_t channels, double per_value, const double *restrict weight,
+                       const double *restrict invstd, const double *restrict by_xhat,
+                       double *restrict slope) {
+    for (size_t c = 0; c < channels; c++)
+        slope[c] = -weight[c] * invstd[c] * by_xhat[c] * per_value;
 }
 
 static bnorm_status backward(bnorm_online_call *call) {
-    static const bnorm_pass measure = {bnorm_moments_step, true, invert_mean_square, NULL};
-    static const bnorm_pass whole_gradient = {sum_all_of_dy, false, add_to_dthreshold, NULL};
-    static const bnorm_pass pass = {bnorm_gradient_sums_step, false, sums_to_terms,
-                                    bnorm_gradient_step};
     const bnorm_row_kernels *kernels = bnorm_row_kernels_for(call);
     if (kernels)
         return run_rows(call, kernels->filter_backward,
                         1 << ROW_DWEIGHT | 1 << ROW_DBIAS | 1 << ROW_DTHRESHOLD);
-    const bnorm_status status = bnorm_reserve_work(call, true);
+    bnorm_samples at;
+    const bnorm_status status = start(&at, call, true);
     if (status < 0) return status;
     const size_t channels = call->layer->channels;
     const bool thresholded = call->job.threshold && call->gradients[BNORM_DTHRESHOLD];
-    call->mean = bnorm_load_work(call, ZEROS, NULL, 0);
-    bnorm_load_work(call, WEIGHT, call->layer->weight, 1);
-    const double *dweight = bnorm_load_work(call, DWEIGHT, NULL, 0);
-    const double *dbias = bnorm_load_work(call, DBIAS, NULL, 0);
     double *dthreshold = bnorm_load_work(call, DTHRESHOLD, NULL, 0);
     for (size_t sample = 0; sample < call->samples; sample++) {
-        seek_sample(call, sample);
-        if (call->values == 1) bnorm_run_sample(call, sample, &measure);
-        if (thresholded) bnorm_run_sample(call, sample, &whole_gradient);
-        bnorm_run_sample(call, sample, &pass);
+        enter_sample(&at, sample, true);
+        bnorm_sample_backward(&at, SAMPLE_SUMS);
+        bnorm_add_sample_gradients(&at);
+        find_slope(channels, 1 / (double)call->values, sample_array(&at, SAMPLE_WEIGHT),
+                   at.call.invstd, sample_array(&at, SAMPLE_SECOND),
+                   sample_array(&at, SAMPLE_SLOPE));
+        bnorm_sample_backward(&at, SAMPLE_WRITE | (thresholded ? SAMPLE_REST : 0));
+        if (thresholded) bnorm_add_scaled(&at, dthreshold, -1, sample_array(&at, SAMPLE_FIRST));
     }
-    /* What did not pass the threshold went to it. */
-    for (size_t c = 0; c < channels; c++) dthreshold[c] -= dbias[c];
-    bnorm_store_gradients(call, 0, channels, dweight, dbias, thresholded ? dthreshold : NULL);
+    bnorm_store_gradients(call, 0, channels, sample_array(&at, SAMPLE_DWEIGHT),
+                          sample_array(&at, SAMPLE_DBIAS), dthreshold);
     return BNORM_OK;
 }
 

@@ -3,6 +3,7 @@
 #define BNORM_ONLINE_METHOD_H
 
 #include "forward.h"
+#include "rows.h"
 #include <bnorm_online.h>
 #include <float.h>
 #include <math.h>
@@ -10,7 +11,7 @@
 enum { BNORM_DWEIGHT, BNORM_DBIAS, BNORM_DTHRESHOLD, BNORM_PARAM_GRADIENTS };
 
 /* The most arrays of a double for each channel that a method works with. */
-enum { BNORM_WORK_ARRAYS = 16 };
+enum { BNORM_WORK_ARRAYS = 26 };
 
 /* One validated call on a tensor that is not empty. A pass gets it as step->call. */
 typedef struct bnorm_online_call {
@@ -90,6 +91,8 @@ static inline double *saved_row(const bnorm_online_call *call, size_t row) {
     return (double *)call->saved + row * call->layer->channels;
 }
 
+void bnorm_fill_params(const bnorm_online_layer *layer, void *params, double value);
+
 /* ---- Scratch (steps.c) ----------------------------------------------------------------------- */
 
 /* The bytes that the work arrays take, with room to align them. */
@@ -111,9 +114,6 @@ double *bnorm_load_work(const bnorm_online_call *call, size_t which, const void 
 
 bnorm_status bnorm_run_batch(const bnorm_online_call *call, const bnorm_pass *pass);
 
-/* After bnorm_reserve_work(). False if the pass's `finish` was. */
-bool bnorm_run_sample(const bnorm_online_call *call, size_t sample, const bnorm_pass *pass);
-
 /* With the call's mean and invstd. The last takes the offset and the slope of dx. */
 void bnorm_output_step(const bnorm_step *step);
 void bnorm_gradient_sums_step(const bnorm_step *step);
@@ -131,6 +131,9 @@ bnorm_status bnorm_frozen_backward(const bnorm_online_call *call);
 /* Overwrites those of the call's parameter gradients whose totals are given. */
 void bnorm_store_gradients(const bnorm_online_call *call, size_t first, size_t channels,
                            const double *dweight, const double *dbias, const double *dthreshold);
+
+/* The table's kernels of rows.h and sweep.h. NULL if it has none, or they cannot serve the call. */
+const bnorm_row_kernels *bnorm_own_kernels(const bnorm_online_call *call);
 
 static inline bnorm_status finite_status(bool finite) {
     return finite ? BNORM_OK : BNORM_NONFINITE;

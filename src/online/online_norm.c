@@ -1,22 +1,15 @@
 /* Online Normalization. Each sample is normalized with the statistics from before it. In backward,
  * two running errors steer dx towards being orthogonal to xhat and to 1, as batch norm's is. */
 #include "row_driver.h"
+#include "samples.h"
 #include <string.h>
 
-/* The state's rows, which are also the first work arrays. Forward saves the statistics. */
+/* The state's rows. Forward saves the statistics. */
 enum { MEAN, VAR, MEAN_LOW, STATISTICS, ERROR_Y = STATISTICS, ERROR_1, STATE_ROWS };
 /* What a sample was normalized with, and the averages of its xhat and xhat^2. */
 enum { CENTRE, INVSTD, XHAT, XHAT_SQUARED, RECORD_ROWS };
-enum {
-    WEIGHT = STATE_ROWS,
-    BIAS,
-    DWEIGHT,
-    DBIAS,
-    GRADIENT, /* layer scaling's sums in backward, and its weight and bias in forward */
-    BY_XHAT,
-    SCALED, /* its weight in backward */
-    RECORD
-};
+/* The work arrays: the state in doubles, and a record that is not saved. */
+enum { STATE = SAMPLE_ARRAYS, RECORD = STATE + STATE_ROWS };
 _Static_assert(RECORD + RECORD_ROWS <= BNORM_WORK_ARRAYS, "they are work arrays");
 
 static bool accepts(const bnorm_online_layer *layer) {
@@ -80,257 +73,219 @@ static bnorm_status run_rows(bnorm_online_call *call, bnorm_row_kernel kernel, b
 
 /* ---- Any sample ------------------------------------------------------------------------------ */
 
-/* The call, with what its steps need to know of the current sample. */
-typedef struct sample_call {
-    bnorm_online_call call;
-    double *record;     /* RECORD_ROWS arrays, `channels` apart */
-    double scale, pull; /* of layer scaling: y = scale*z; the gradient at z is scale*dy + pull*z */
-} sample_call;
-
-static double *record_row(const sample_call *at, size_t row) {
-    return at->record + row * at->call.layer->channels;
+static double *state_array(const bnorm_samples *at, size_t row) {
+    return sample_array(at, STATE + row);
 }
 
-/* A sample of single values saves no record, and backward observes it again. */
-static void seek_sample(sample_call *at, size_t sample) {
-    bnorm_online_call *call = &at->call;
-    at->record = call->saved && call->values > 1
-                     ? saved_row(call, STATISTICS + sample * RECORD_ROWS)
-                     : work_array(call, RECORD);
-    call->mean = record_row(at, CENTRE);
-    call->invstd = record_row(at, INVSTD);
+/* Loads the rows from `first` up to `end`; with NULL `rows`, as zeros. */
+NEVER_INLINE void load_state(const bnorm_samples *at, void *rows, size_t first, size_t end) {
+    for (size_t row = first; row < end; row++)
+        bnorm_load_work(&at->call, STATE + row, rows ? param_row(at->call.layer, rows, row) : NULL,
+                        0);
 }
 
-static bnorm_status start_samples(sample_call *at, bnorm_online_call *call, void *statistics) {
-    const bnorm_status status = bnorm_reserve_work(call, true);
-    if (status < 0) return status;
-    const bnorm_online_layer *layer = call->layer;
-    *at = (sample_call){.call = *call};
-    at->call.job.layer = &at->call.affine;
-    for (size_t row = 0; row < STATISTICS; row++)
-        bnorm_load_work(call, row, param_row(layer, statistics, row), 0);
-    bnorm_load_work(call, WEIGHT, layer->weight, 1);
-    bnorm_load_work(call, BIAS, layer->bias, 0);
-    return BNORM_OK;
-}
-
-static void store_state(const bnorm_online_call *call, size_t first, size_t end) {
-    const bnorm_online_layer *layer = call->layer;
-    for (size_t row = first; call->training && row < end; row++)
-        call->job.kernels->store_params(param_row(layer, layer->state, row), 0, layer->channels,
-                                        work_array(call, row));
+NEVER_INLINE void store_state(const bnorm_samples *at, size_t first, size_t end) {
+    const bnorm_online_layer *layer = at->call.layer;
+    for (size_t row = first; at->call.training && row < end; row++)
+        at->batch->kernels->store_params(param_row(layer, layer->state, row), 0, layer->channels,
+                                         state_array(at, row));
 }
 
 /* The state is rounded after every sample, so that it makes no difference where a call ends. */
-static inline double as_stored(double value, bool narrow) { return narrow ? (float)value : value; }
-
-NEVER_INLINE void describe(size_t channels, double per_value, const double *restrict high,
-                           const double *restrict low, const double *restrict invstd,
-                           double *restrict gap, double *restrict spread, double *restrict centre,
-                           double *restrict xhat, double *restrict xhat_squared) {
-    for (size_t c = 0; c < channels; c++) {
-        centre[c] = high[c] + low[c];
-        gap[c] -= centre[c];
-        spread[c] *= per_value;
-        xhat[c] = gap[c] * invstd[c];
-        xhat_squared[c] = xhat[c] * xhat[c] + spread[c] * invstd[c] * invstd[c];
-    }
+NEVER_INLINE void round_state(const bnorm_samples *at, size_t row) {
+    void *stored = sample_array(at, SAMPLE_SPARE);
+    at->batch->kernels->store_params(stored, 0, at->call.layer->channels, state_array(at, row));
+    bnorm_load_work(&at->call, STATE + row, stored, 0);
 }
 
-NEVER_INLINE bool advance(const bnorm_online_layer *layer, size_t channels,
-                          const double *restrict gap, const double *restrict spread,
-                          double *restrict high, double *restrict low, double *restrict var) {
-    const double keep = layer->online.forward_decay, take = 1 - keep;
-    const double largest = largest_param(layer);
-    const bool narrow = layer->param_dtype == BNORM_F32;
+static bnorm_status start(bnorm_samples *at, bnorm_online_call *call, void *statistics) {
+    /* With such a decay, a sample's variance enters beside at least half of its mean's squared
+     * deviation. Layer scaling needs two passes, and for that the four kernels are faster. */
+    const bool may_sweep = !is_scaled(call) && call->layer->online.forward_decay >= 0.5;
+    const bnorm_status status = bnorm_start_samples(at, call, may_sweep);
+    if (status == BNORM_OK) load_state(at, statistics, MEAN, STATISTICS);
+    return status;
+}
+
+typedef struct record {
+    double *centre, *invstd, *xhat, *xhat_squared;
+} record;
+
+/* A sample of single values saves no record, and backward observes it again. */
+static record record_of(const bnorm_samples *at, size_t sample) {
+    const bnorm_online_call *call = &at->call;
+    const size_t pitch = call->layer->channels;
+    double *rows = call->saved && call->values > 1
+                       ? saved_row(call, STATISTICS + sample * RECORD_ROWS)
+                       : sample_array(at, RECORD);
+    return (record){rows + CENTRE * pitch, rows + INVSTD * pitch, rows + XHAT * pitch,
+                    rows + XHAT_SQUARED * pitch};
+}
+
+/* Overwrites the sum of xhat with the step of the mean. */
+NEVER_INLINE bool advance(const bnorm_online_call *call, const double *restrict invstd,
+                          double *restrict sum, const double *restrict squares,
+                          double *restrict xhat, double *restrict xhat_squared,
+                          double *restrict var) {
+    const double take = forward_take(call), per_value = 1 / (double)call->values;
+    const double largest = largest_param(call->layer), eps = call->layer->eps;
+    const size_t channels = call->layer->channels;
     double passed_over = 0;
     for (size_t c = 0; c < channels; c++) {
-        const double square = gap[c] * gap[c], mean = high[c] + (low[c] + take * gap[c]);
-        const double new_high = as_stored(mean, narrow);
-        const double new_low = as_stored(mean - new_high, narrow);
-        const double new_var =
-            as_stored(keep * var[c] + take * (spread[c] + keep * square), narrow);
-        const bool moves = spread[c] + square <= largest;
-        high[c] = moves ? new_high : high[c];
-        low[c] = moves ? new_low : low[c];
+        xhat[c] = sum[c] * per_value;
+        xhat_squared[c] = squares[c] * per_value;
+        const double gap = xhat[c] * (var[c] + eps) * invstd[c];
+        const double square = xhat_squared[c] * (var[c] + eps);
+        const double new_var = (1 - take) * var[c] + take * fabs(square - take * gap * gap);
+        const bool moves = square <= largest;
+        sum[c] = moves ? take * gap : 0;
         var[c] = moves ? new_var : var[c];
         passed_over += moves ? 0 : 1;
     }
     return passed_over == 0;
 }
 
-/* From a sample's moments, fills its record and moves the statistics. */
-static bool observe(const bnorm_step *step) {
-    const sample_call *at = step->call;
-    const bnorm_online_call *call = &at->call;
-    const size_t first = step->tile.first_channel, channels = step->tile.channels;
-    double *high = work_array(call, MEAN) + first, *low = work_array(call, MEAN_LOW) + first;
-    double *var = work_array(call, VAR) + first, *invstd = record_row(at, INVSTD) + first;
-    step->job->kernels->invert(channels, var, 1, call->layer->eps, invstd);
-    describe(channels, 1 / (double)call->values, high, low, invstd, step->first, step->second,
-             record_row(at, CENTRE) + first, record_row(at, XHAT) + first,
-             record_row(at, XHAT_SQUARED) + first);
-    return !call->training ||
-           advance(call->layer, channels, step->first, step->second, high, low, var);
+/* Fills the sample's record, and moves the statistics. False if a channel passed over it. */
+NEVER_INLINE bool observe(bnorm_samples *at, record of, unsigned what) {
+    const bnorm_online_layer *layer = at->call.layer;
+    const size_t bytes = layer->channels * sizeof(double);
+    double *high = state_array(at, MEAN), *low = state_array(at, MEAN_LOW);
+    double *step = sample_array(at, SAMPLE_FIRST);
+    bnorm_add_scaled(at, memcpy(of.centre, high, bytes), 1, low);
+    at->batch->kernels->invert(layer->channels, state_array(at, VAR), 1, layer->eps, of.invstd);
+    bnorm_use_statistics(at, of.centre, of.invstd);
+    bnorm_sample_forward(at, what);
+    const bool moved = advance(&at->call, of.invstd, step, sample_array(at, SAMPLE_SECOND), of.xhat,
+                               of.xhat_squared, state_array(at, VAR));
+    if (!at->call.training) return true;
+    bnorm_add_scaled(at, step, 1, of.centre);
+    memcpy(high, step, bytes);
+    round_state(at, MEAN);
+    bnorm_add_scaled(at, memcpy(low, step, bytes), -1, high);
+    round_state(at, MEAN_LOW);
+    round_state(at, VAR);
+    return moved;
 }
 
-static const bnorm_pass observe_pass = {bnorm_moments_step, true, observe, NULL};
-
-/* The mean square of z follows from the record, so layer scaling needs no pass of its own. */
-static void find_scale(sample_call *at) {
+/* Layer scaling's y = scale*z. The mean square of z follows from the record. */
+NEVER_INLINE double find_scale(bnorm_samples *at, record of) {
     const bnorm_online_layer *layer = at->call.layer;
-    const double *weight = work_array(&at->call, WEIGHT), *bias = work_array(&at->call, BIAS);
-    const double *xhat = record_row(at, XHAT), *xhat_squared = record_row(at, XHAT_SQUARED);
+    const double *weight = sample_array(at, SAMPLE_WEIGHT), *bias = sample_array(at, SAMPLE_BIAS);
     double squares = 0;
     for (size_t c = 0; c < layer->channels; c++)
-        squares +=
-            weight[c] * (weight[c] * xhat_squared[c] + 2 * bias[c] * xhat[c]) + bias[c] * bias[c];
-    at->scale =
-        1 / sqrt(clip(squares, 0, INFINITY) / (double)layer->channels + layer->online.scaling_eps);
-}
-
-/* Gives the kernels a work array times the sample's scale, in the parameter type. */
-static const void *scaled_params(const sample_call *at, size_t which, size_t into) {
-    const bnorm_online_layer *layer = at->call.layer;
-    const double *values = work_array(&at->call, which);
-    void *scaled = work_array(&at->call, into);
-    for (size_t c = 0; c < layer->channels; c++) set_param(layer, scaled, c, at->scale * values[c]);
-    return scaled;
+        squares += weight[c] * (weight[c] * of.xhat_squared[c] + 2 * bias[c] * of.xhat[c]) +
+                   bias[c] * bias[c];
+    const double scale =
+        1 / sqrt(fabs(squares) / (double)layer->channels + layer->online.scaling_eps);
+    bnorm_scale_params(at, scale);
+    return scale;
 }
 
 static bnorm_status forward_samples(bnorm_online_call *call) {
-    static const bnorm_pass whole = {bnorm_moments_step, true, observe, bnorm_output_step};
-    static const bnorm_pass output = {.apply = bnorm_output_step};
-    sample_call at;
-    const bnorm_status status = start_samples(&at, call, call->layer->state);
+    bnorm_samples at;
+    const bnorm_status status = start(&at, call, call->layer->state);
     if (status < 0) return status;
     if (call->saved) memcpy(call->saved, call->layer->state, STATISTICS * row_bytes(call->layer));
     bool finite = true;
     for (size_t sample = 0; sample < call->samples; sample++) {
-        seek_sample(&at, sample);
-        finite &= bnorm_run_sample(&at.call, sample, is_scaled(call) ? &observe_pass : &whole);
+        const record of = record_of(&at, sample);
+        bnorm_seek_sample(&at, sample);
+        finite &= observe(&at, of, is_scaled(call) ? SAMPLE_SUMS : SAMPLE_SUMS | SAMPLE_WRITE);
         if (!is_scaled(call)) continue;
-        find_scale(&at);
-        at.call.affine.weight = scaled_params(&at, WEIGHT, GRADIENT);
-        at.call.affine.bias = scaled_params(&at, BIAS, BY_XHAT);
-        bnorm_run_sample(&at.call, sample, &output);
+        find_scale(&at, of);
+        bnorm_sample_forward(&at, SAMPLE_WRITE);
     }
-    store_state(call, MEAN, STATISTICS);
+    store_state(&at, MEAN, STATISTICS);
     return finite_status(finite);
 }
 
-/* Turns the sums of the gradient at z into the offset and the slope of dx, and moves the errors. */
-NEVER_INLINE bool steer(const bnorm_online_call *call, size_t channels,
-                        const double *restrict weight, const double *restrict invstd,
-                        const double *restrict xhat, const double *restrict xhat_squared,
-                        double *restrict gradient, double *restrict by_xhat,
-                        double *restrict error_y, double *restrict error_1) {
-    const double leak = backward_leak(call), per_value = 1 / (double)call->values;
-    const double largest = largest_param(call->layer);
-    const bool narrow = call->layer->param_dtype == BNORM_F32;
+NEVER_INLINE void find_terms(size_t channels, double leak, const double *restrict invstd,
+                             const double *restrict error_y, const double *restrict error_1,
+                             double *restrict slope, double *restrict offset) {
+    for (size_t c = 0; c < channels; c++) {
+        slope[c] = -leak * error_y[c] * invstd[c];
+        offset[c] = -leak * error_1[c];
+    }
+}
+
+/* Moves the errors, from the sums of the gradient at z. */
+NEVER_INLINE bool steer(const bnorm_samples *at, record of, double *restrict error_y,
+                        double *restrict error_1) {
+    const double *weight = sample_array(at, SAMPLE_WEIGHT);
+    const double *gradient = sample_array(at, SAMPLE_FIRST);
+    const double *by_xhat = sample_array(at, SAMPLE_SECOND);
+    const double leak = backward_leak(&at->call), per_value = 1 / (double)at->call.values;
+    const double largest = largest_param(at->call.layer);
+    const size_t channels = at->call.layer->channels;
     double passed_over = 0;
     for (size_t c = 0; c < channels; c++) {
-        const double slope = -leak * error_y[c] * invstd[c], offset = -leak * error_1[c];
-        const double retained = 1 - leak * xhat_squared[c], averaged = weight[c] * per_value;
+        const double retained = 1 - leak * of.xhat_squared[c], averaged = weight[c] * per_value;
         const double floored = retained < BNORM_LEAST_RETAINED ? BNORM_LEAST_RETAINED : retained;
         const double new_y = floored * error_y[c] + averaged * by_xhat[c];
         const double new_1 =
-            error_1[c] + offset + averaged * gradient[c] * invstd[c] + slope * xhat[c];
+            (1 - leak) * error_1[c] +
+            (averaged * gradient[c] - leak * error_y[c] * of.xhat[c]) * of.invstd[c];
         /* The second test is the one by which forward passed over a sample. */
         const bool moves = (fabs(new_y) + fabs(new_1) <= largest) &
-                           (xhat_squared[c] < largest * invstd[c] * invstd[c]);
-        const double stored_y = as_stored(new_y, narrow), stored_1 = as_stored(new_1, narrow);
-        error_y[c] = moves ? stored_y : error_y[c];
-        error_1[c] = moves ? stored_1 : error_1[c];
+                           (of.xhat_squared[c] < largest * of.invstd[c] * of.invstd[c]);
+        error_y[c] = moves ? new_y : error_y[c];
+        error_1[c] = moves ? new_1 : error_1[c];
         passed_over += moves ? 0 : 1;
-        gradient[c] = offset;
-        by_xhat[c] = slope;
     }
     return passed_over == 0;
 }
 
-static bool control(const bnorm_step *step) {
-    const sample_call *at = step->call;
-    const bnorm_online_call *call = &at->call;
-    const size_t first = step->tile.first_channel, channels = step->tile.channels;
-    double *dweight = work_array(call, DWEIGHT) + first, *dbias = work_array(call, DBIAS) + first;
-    for (size_t i = 0; i < channels; i++) dweight[i] += step->second[i];
-    for (size_t i = 0; i < channels; i++) dbias[i] += step->first[i];
-    return steer(call, channels, work_array(call, WEIGHT) + first, call->invstd + first,
-                 record_row(at, XHAT) + first, record_row(at, XHAT_SQUARED) + first, step->first,
-                 step->second, work_array(call, ERROR_Y) + first,
-                 work_array(call, ERROR_1) + first);
-}
-
-static bool keep_sums(const bnorm_step *step) {
-    const size_t first = step->tile.first_channel, bytes = step->tile.channels * sizeof(double);
-    memcpy(work_array(step->call, GRADIENT) + first, step->first, bytes);
-    memcpy(work_array(step->call, BY_XHAT) + first, step->second, bytes);
-    return true;
-}
-
-static void find_pull(sample_call *at) {
-    const bnorm_online_call *call = &at->call;
-    const size_t channels = call->layer->channels;
-    const double *weight = work_array(call, WEIGHT), *bias = work_array(call, BIAS);
-    const double *gradient = work_array(call, GRADIENT), *by_xhat = work_array(call, BY_XHAT);
+/* The gradient at z is scale*dy + pull*z. As z is linear in xhat, the second part goes into the
+ * sums of dy, which become those of that gradient, and into the terms of dx. */
+static void undo_scaling(bnorm_samples *at, record of, double scale) {
+    const size_t channels = at->call.layer->channels;
+    const double *weight = sample_array(at, SAMPLE_WEIGHT), *bias = sample_array(at, SAMPLE_BIAS);
+    double *gradient = sample_array(at, SAMPLE_FIRST), *by_xhat = sample_array(at, SAMPLE_SECOND);
+    double *slope = sample_array(at, SAMPLE_SLOPE), *offset = sample_array(at, SAMPLE_OFFSET);
     double by_z = 0;
     for (size_t c = 0; c < channels; c++) by_z += weight[c] * by_xhat[c] + bias[c] * gradient[c];
-    at->pull = -by_z * at->scale / (double)(channels * call->values) * at->scale * at->scale;
+    const double total_pull = -by_z * scale / (double)channels * scale * scale;
+    const double pull = total_pull / (double)at->call.values;
+    for (size_t c = 0; c < channels; c++) {
+        const double factor = pull * weight[c] * of.invstd[c];
+        gradient[c] = scale * gradient[c] + total_pull * (weight[c] * of.xhat[c] + bias[c]);
+        by_xhat[c] = scale * by_xhat[c] +
+                     total_pull * (weight[c] * of.xhat_squared[c] + bias[c] * of.xhat[c]);
+        slope[c] += factor * weight[c];
+        offset[c] += factor * bias[c];
+    }
 }
 
-/* pull*z is linear in xhat, so it goes into the sums before `control` and into the terms after. */
-static bool control_scaled(const bnorm_step *step) {
-    const sample_call *at = step->call;
+static bool backward_sample(bnorm_samples *at, size_t sample) {
     const bnorm_online_call *call = &at->call;
-    const size_t first = step->tile.first_channel, channels = step->tile.channels;
-    const double *weight = work_array(call, WEIGHT), *bias = work_array(call, BIAS);
-    const double *gradient = work_array(call, GRADIENT), *by_xhat = work_array(call, BY_XHAT);
-    const double *xhat = record_row(at, XHAT), *xhat_squared = record_row(at, XHAT_SQUARED);
-    const double scale = at->scale, pull = at->pull, total_pull = pull * (double)call->values;
-    for (size_t i = 0, c = first; i < channels; i++, c++) {
-        step->first[i] = scale * gradient[c] + total_pull * (weight[c] * xhat[c] + bias[c]);
-        step->second[i] =
-            scale * by_xhat[c] + total_pull * (weight[c] * xhat_squared[c] + bias[c] * xhat[c]);
-    }
-    const bool finite = control(step);
-    for (size_t i = 0, c = first; i < channels; i++, c++) {
-        const double factor = pull * weight[c] * call->invstd[c];
-        step->first[i] += factor * bias[c];
-        step->second[i] += factor * weight[c];
-    }
-    return finite;
-}
-
-static bool backward_sample(sample_call *at, size_t sample) {
-    static const bnorm_pass whole = {bnorm_gradient_sums_step, false, control, bnorm_gradient_step};
-    static const bnorm_pass sums = {bnorm_gradient_sums_step, false, keep_sums, NULL};
-    static const bnorm_pass scaled = {.finish = control_scaled, .apply = bnorm_gradient_step};
-    bnorm_online_call *call = &at->call;
-    seek_sample(at, sample);
-    if (call->values == 1) bnorm_run_sample(call, sample, &observe_pass);
-    if (!is_scaled(call)) return bnorm_run_sample(call, sample, &whole);
-    find_scale(at);
-    call->affine.weight = scaled_params(at, WEIGHT, SCALED);
-    bnorm_run_sample(call, sample, &sums);
-    find_pull(at);
-    return bnorm_run_sample(call, sample, &scaled);
+    const record of = record_of(at, sample);
+    double *error_y = state_array(at, ERROR_Y), *error_1 = state_array(at, ERROR_1);
+    bnorm_seek_sample(at, sample);
+    if (call->values == 1) observe(at, of, SAMPLE_SUMS);
+    bnorm_use_statistics(at, of.centre, of.invstd);
+    find_terms(call->layer->channels, backward_leak(call), of.invstd, error_y, error_1,
+               sample_array(at, SAMPLE_SLOPE), sample_array(at, SAMPLE_OFFSET));
+    bnorm_sample_backward(at, is_scaled(call) ? SAMPLE_SUMS : SAMPLE_SUMS | SAMPLE_WRITE);
+    if (is_scaled(call)) undo_scaling(at, of, find_scale(at, of));
+    bnorm_add_sample_gradients(at);
+    const bool moved = steer(at, of, error_y, error_1);
+    round_state(at, ERROR_Y);
+    round_state(at, ERROR_1);
+    if (is_scaled(call)) bnorm_sample_backward(at, SAMPLE_WRITE);
+    return moved;
 }
 
 static bnorm_status backward_samples(bnorm_online_call *call) {
-    const bnorm_online_layer *layer = call->layer;
-    sample_call at;
-    const bnorm_status status = start_samples(&at, call, call->saved);
+    bnorm_samples at;
+    const bnorm_status status = start(&at, call, call->saved);
     if (status < 0) return status;
-    for (size_t row = ERROR_Y; row < STATE_ROWS; row++)
-        bnorm_load_work(call, row, call->training ? param_row(layer, layer->state, row) : NULL, 0);
-    const double *dweight = bnorm_load_work(call, DWEIGHT, NULL, 0);
-    const double *dbias = bnorm_load_work(call, DBIAS, NULL, 0);
+    load_state(&at, call->training ? call->layer->state : NULL, ERROR_Y, STATE_ROWS);
     bool finite = true;
     for (size_t sample = 0; sample < call->samples; sample++)
         finite &= backward_sample(&at, sample);
-    store_state(call, ERROR_Y, STATE_ROWS);
-    bnorm_store_gradients(call, 0, layer->channels, dweight, dbias, NULL);
+    store_state(&at, ERROR_Y, STATE_ROWS);
+    bnorm_store_gradients(call, 0, call->layer->channels, sample_array(&at, SAMPLE_DWEIGHT),
+                          sample_array(&at, SAMPLE_DBIAS), NULL);
     return notice(call, finite_status(finite));
 }
 

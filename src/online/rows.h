@@ -6,11 +6,11 @@
 
 #include "kernels.h"
 #include "moments.h"
+#include "sweep.h"
 #include <float.h>
 #include <math.h>
 
-/* Arrays of the parameter type, for all of the layer and padded to whole vectors with zeros. A
- * kernel adds to the last three. */
+/* Arrays of the parameter type, with an entry for each channel. A kernel adds to the last three. */
 typedef enum bnorm_row_array {
     ROW_WEIGHT,
     ROW_BIAS,
@@ -20,36 +20,46 @@ typedef enum bnorm_row_array {
     ROW_MEAN_LOW,
     ROW_ERROR_Y,
     ROW_ERROR_1,
-    ROW_SPARE,
+    ROW_INVSTD,
+    ROW_XHAT,
+    ROW_USED_INVSTD,
     ROW_DWEIGHT,
     ROW_DBIAS,
     ROW_DTHRESHOLD,
     ROW_ARRAYS,
-    /* Delayed batch norm has these in place of the errors, and of the sums that it lacks. */
+    /* Delayed batch norm has these in place of some that it lacks. */
     ROW_OFFSET = ROW_ERROR_Y,
     ROW_SLOPE = ROW_ERROR_1,
-    ROW_X = ROW_SPARE,
-    ROW_DY = ROW_DBIAS,
-    ROW_DY_XHAT = ROW_DWEIGHT
+    ROW_COUNT = ROW_MEAN_LOW,
+    ROW_X = ROW_INVSTD,
+    ROW_DY = ROW_USED_INVSTD,
+    ROW_DY_XHAT = ROW_XHAT
 } bnorm_row_array;
 
+/* Some rows of some channels. Their number is a multiple of BNORM_MAX_LANES: past the layer's last
+ * one, tensors and arrays hold zeros, which add nothing to any sum. */
 typedef struct bnorm_rows {
-    const bnorm_job *job;
+    size_t rows, channels;
+    bnorm_view x, dy, output; /* a backward without dx has a spare row for it, with a stride of 0 */
     void *arrays[ROW_ARRAYS];
+    double eps;
     /* Online Normalization: */
     double take, leak;  /* 1 - forward_decay and 1 - backward_decay; 0 in eval */
     double limit;       /* infinite without the clamp */
-    double scaling_eps; /* 0 without layer scaling; with it, a tile has all the channels */
+    double scaling_eps; /* 0 without layer scaling; with it, the rows are whole */
+    size_t width;       /* the layer's channels */
     /* Delayed batch norm: */
     double *batch;
+    size_t batch_pitch;
 } bnorm_rows;
 
-/* Takes the tile's rows in order. False if a channel passed over one. */
-typedef bool (*bnorm_row_kernel)(const bnorm_rows *rows, const bnorm_tile *tile);
+/* Takes the rows in order. False if a channel passed over one. */
+typedef bool (*bnorm_row_kernel)(const bnorm_rows *rows);
 
 typedef struct bnorm_row_kernels {
     bnorm_row_kernel online_forward, online_backward, delayed_backward;
     bnorm_row_kernel filter_forward, filter_backward;
+    bnorm_sweep_kernel sweep_forward, sweep_backward; /* optional, for all other samples */
 } bnorm_row_kernels;
 
 /* The least that is left of Online Normalization's error_y after a sample. Without this floor the
@@ -64,22 +74,15 @@ typedef struct bnorm_batch_part {
     double count, mean, m2, gradient, by_xhat;
 } bnorm_batch_part;
 
-/* Chan's merge, and the sums. A part that would make them infinite is left out, which gives 0. It
- * has no branches, so that a loop around it vectorizes. */
-ALWAYS_INLINE int64_t bnorm_add_to_batch(double *count, double *mean, double *m2, double *gradient,
-                                         double *by_xhat, bnorm_batch_part part) {
-    const bnorm_batch_part old = {*count, *mean, *m2, *gradient, *by_xhat};
-    bnorm_batch_part sum = {old.count + part.count, old.mean, old.m2, old.gradient + part.gradient,
-                            old.by_xhat + part.by_xhat};
-    bnorm_chan_merge(&sum.mean, &sum.m2, old.count, part.mean - old.mean, part.m2,
-                     part.count / sum.count);
-    const int64_t finite = sum.m2 + fabs(sum.gradient) + fabs(sum.by_xhat) <= DBL_MAX;
-    *count = finite ? sum.count : old.count;
-    *mean = finite ? sum.mean : old.mean;
-    *m2 = finite ? sum.m2 : old.m2;
-    *gradient = finite ? sum.gradient : old.gradient;
-    *by_xhat = finite ? sum.by_xhat : old.by_xhat;
-    return finite;
+/* Chan's merge, and the sums. A part of zeros changes nothing. */
+ALWAYS_INLINE void bnorm_add_to_batch(double *count, double *mean, double *m2, double *gradient,
+                                      double *by_xhat, bnorm_batch_part part) {
+    const double total = *count + part.count;
+    bnorm_chan_merge(mean, m2, *count, part.mean - *mean, part.m2,
+                     part.count / (total < 1 ? 1 : total));
+    *count = total;
+    *gradient += part.gradient;
+    *by_xhat += part.by_xhat;
 }
 
 #endif

@@ -3,6 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+void bnorm_fill_params(const bnorm_online_layer *layer, void *params, double value) {
+    const size_t bytes = row_bytes(layer);
+    if (bytes) set_param(layer, params, 0, value);
+    for (size_t done = bnorm_dtype_size(layer->param_dtype); done < bytes; done *= 2)
+        memcpy((char *)params + done, params, min_size(done, bytes - done));
+}
+
 size_t bnorm_work_bytes(size_t channels) {
     const size_t bytes =
         bnorm_saturating_product(bnorm_pitch(channels), BNORM_WORK_ARRAYS * sizeof(double));
@@ -11,6 +18,7 @@ size_t bnorm_work_bytes(size_t channels) {
 
 bnorm_status bnorm_reserve_work(bnorm_online_call *call, bool for_passes) {
     bnorm_context *context = &call->context;
+    if (call->work) return BNORM_OK;
     const size_t bytes = bnorm_work_bytes(call->layer->channels);
     if (!context->workspace) {
         context->workspace_size =
@@ -37,28 +45,20 @@ double *bnorm_load_work(const bnorm_online_call *call, size_t which, const void 
     return values;
 }
 
-/* Without dx to write, the last step is left out. A run may restate its job, which is a copy. */
-static bnorm_status run(const bnorm_online_call *call, bnorm_job *job, bnorm_pass pass) {
-    if (!job->tensors[BNORM_OUTPUT].data) pass.apply = NULL;
-    return bnorm_run(job, &pass, call, &call->context);
-}
-
 bnorm_status bnorm_run_batch(const bnorm_online_call *call, const bnorm_pass *pass) {
-    bnorm_job job = call->job;
-    return run(call, &job, *pass);
+    bnorm_job job = call->job; /* a run may restate it */
+    bnorm_pass steps = *pass;
+    if (!job.tensors[BNORM_OUTPUT].data) steps.apply = NULL;
+    return bnorm_run(&job, &steps, call, &call->context);
 }
 
-bool bnorm_run_sample(const bnorm_online_call *call, size_t sample, const bnorm_pass *pass) {
-    bnorm_job job = call->job;
-    const size_t rows = job.shape.outer / call->samples, size = bnorm_dtype_size(job.shape.dtype);
-    job.shape.outer = rows;
-    for (bnorm_view *view = job.tensors; view < job.tensors + BNORM_ROLES; view++) {
-        if (!view->data) continue;
-        view->data = (char *)view->data + sample * rows * view->outer * size;
-        /* As it is when the sample comes alone, so that its bits are the same. */
-        if (rows == 1) view->outer = job.shape.channels * view->channel;
-    }
-    return run(call, &job, *pass) == BNORM_OK;
+const bnorm_row_kernels *bnorm_own_kernels(const bnorm_online_call *call) {
+    /* Beside such an eps, no variance in the parameter type leaves the range of that type. */
+    if (call->layer->eps < 0x1p-100 || call->layer->eps > 0x1p60) return NULL;
+    const bnorm_view *views = call->job.tensors;
+    for (int role = 0; call->job.shape.inner == 1 && role < BNORM_ROLES; role++)
+        if (views[role].data && views[role].channel != 1) return NULL;
+    return call->job.kernels->rows;
 }
 
 static bnorm_terms terms_about(const bnorm_step *step, const double *mean) {

@@ -5,7 +5,8 @@
 /* A stream's rows. It carries pairs: a mean and a deviation, or the gradients of those. */
 enum { LONG_TERM, SHORT_TERM = 2, CALLS = 4, UPDATES, STREAM_ROWS };
 enum { STATISTICS, GRADIENTS, STREAMS };
-enum { MEAN, INVSTD, BATCH_MEAN, BATCH_STD, SAVED_ROWS };
+/* What a batch was normalized with, and its own statistics. */
+enum { MEAN, INVSTD, OWN_MEAN, OWN_STD, SAVED_ROWS };
 
 /* One channel of a stream. */
 typedef struct stream {
@@ -72,8 +73,8 @@ static bool mix_statistics(const bnorm_step *step) {
         step->first[i] = pair[0];
         step->second[i] = 1 / (pair[1] + layer->eps);
         if (!call->saved) continue;
-        saved_row(call, BATCH_MEAN)[c] = mean;
-        saved_row(call, BATCH_STD)[c] = std;
+        saved_row(call, OWN_MEAN)[c] = mean;
+        saved_row(call, OWN_STD)[c] = std;
     }
     bnorm_save_step(step);
     return finite;
@@ -97,7 +98,7 @@ static bool mix_gradients(const bnorm_step *step) {
     bnorm_store_gradients(call, first, channels, step->second, step->first, NULL);
     bool finite = true;
     for (size_t i = 0, c = first; i < channels; i++, c++) {
-        const double invstd = call->invstd[c], std = saved_row(call, BATCH_STD)[c];
+        const double invstd = call->invstd[c], std = saved_row(call, OWN_STD)[c];
         const double factor = -get_weight(layer, c) * invstd;
         const stream gradients = stream_of(layer, GRADIENTS, c);
         double pair[2] = {factor * step->first[i], factor * step->second[i]};
@@ -114,7 +115,7 @@ static bnorm_status backward(bnorm_online_call *call) {
                                     bnorm_gradient_step};
     bnorm_use_saved(call);
     if (!call->training) return bnorm_frozen_backward(call);
-    call->centre = saved_row(call, BATCH_MEAN);
+    call->centre = saved_row(call, OWN_MEAN);
     return bnorm_run_batch(call, &pass);
 }
 

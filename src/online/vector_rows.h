@@ -1,87 +1,43 @@
-/* The kernels of rows.h, for a vector table. Lanes past the last channel load zeros, and their
- * arrays hold zeros, so they add nothing to any sum. */
+/* The kernels of rows.h, for a vector table. */
 #ifndef BNORM_ONLINE_VECTOR_ROWS_H
 #define BNORM_ONLINE_VECTOR_ROWS_H
 
 #include "online/rows.h"
-#include "simd.h"
+#include "online/vector_sweep.h"
 
 /* Values up to this can be squared, and the squares summed, within the range of `real`. */
 #define ROW_SQUARABLE (sizeof(real) == sizeof(float) ? 0x1p56 : 0x1p500)
 
-/* One row of the tile, and the arrays from the tile's first channel on. */
+/* Stores to vectors may alias anything, so a kernel works on a copy of what it was given. */
 typedef struct row_walk {
-    const element *x, *dy;
-    element *output; /* NULL in a backward without dx */
-    real *arrays[ROW_ARRAYS];
+    bnorm_rows of;
+    size_t row;
     vec eps;
+    vec spoiled; /* NaN in a lane that has passed over a sample, and otherwise 0 */
 } row_walk;
 
-ALWAYS_INLINE row_walk row_start(const bnorm_rows *rows, const bnorm_tile *tile) {
-    row_walk at = {.eps = splat((real)rows->job->layer->eps)};
-    _Pragma("GCC unroll 16") for (int i = 0; i < ROW_ARRAYS; i++) at.arrays[i] =
-        (real *)rows->arrays[i] + tile->first_channel;
-    return at;
+ALWAYS_INLINE row_walk row_start(const bnorm_rows *rows, size_t row) {
+    return (row_walk){*rows, row, splat((real)rows->eps), splat(0)};
 }
 
-ALWAYS_INLINE element *row_of(const bnorm_job *job, bnorm_role role, const bnorm_tile *tile,
-                              size_t row) {
-    const bnorm_view *view = &job->tensors[role];
-    return view->data ? element_at(view, tile->first_row + row, 0, tile->first_channel) : NULL;
+ALWAYS_INLINE vec row_load(const row_walk *at, const bnorm_view *tensor, size_t c) {
+    return load_elements(element_at(tensor, at->row, 0, c), LANES);
 }
 
-ALWAYS_INLINE void row_seek(row_walk *at, const bnorm_job *job, const bnorm_tile *tile,
-                            size_t row) {
-    at->x = row_of(job, BNORM_X, tile, row);
-    at->dy = row_of(job, BNORM_DY, tile, row);
-    at->output = row_of(job, BNORM_OUTPUT, tile, row);
+ALWAYS_INLINE void row_output(const row_walk *at, size_t c, vec v) {
+    store_elements(element_at(&at->of.output, at->row, 0, c), v, LANES);
 }
 
 ALWAYS_INLINE vec row_get(const row_walk *at, bnorm_row_array which, size_t c) {
-    return load_reals(at->arrays[which] + c);
+    return load_reals((const real *)at->of.arrays[which] + c);
 }
 
 ALWAYS_INLINE void row_put(const row_walk *at, bnorm_row_array which, size_t c, vec v) {
-    store_reals(at->arrays[which] + c, v);
+    store_reals((real *)at->of.arrays[which] + c, v);
 }
 
 ALWAYS_INLINE void row_add(const row_walk *at, bnorm_row_array which, size_t c, vec v) {
     row_put(at, which, c, add(row_get(at, which, c), v));
-}
-
-/* A row's last lanes go through these, so that each loop is compiled only once. */
-NEVER_INLINE void row_load_last(const element *from, size_t count, real *lanes) {
-    store_reals(lanes, load_elements(from, count));
-}
-
-NEVER_INLINE void row_store_last(element *to, size_t count, const real *lanes) {
-    store_elements(to, load_reals(lanes), count);
-}
-
-/* Runs `step` with c and count for each vector of a row. */
-#define ROW_VECTORS(channels, step)                                                                \
-    do {                                                                                           \
-        size_t c = 0, count = LANES;                                                               \
-        for (; c + LANES <= (channels); c += LANES) (step);                                        \
-        count = (channels) % LANES;                                                                \
-        if (count) (step);                                                                         \
-    } while (0)
-
-ALWAYS_INLINE vec row_load(const element *from, size_t count) {
-    if (count == LANES) return load_elements(from, LANES);
-    real lanes[LANES];
-    row_load_last(from, count, lanes);
-    return load_reals(lanes);
-}
-
-ALWAYS_INLINE void row_store(element *to, vec v, size_t count) {
-    if (count == LANES) {
-        store_elements(to, v, LANES);
-        return;
-    }
-    real lanes[LANES];
-    store_reals(lanes, v);
-    row_store_last(to, count, lanes);
 }
 
 /* The compiler makes one instruction of the loop. */
@@ -92,261 +48,247 @@ ALWAYS_INLINE vec row_inverse_root(vec v) {
     return divide(splat(1), load_reals(lanes));
 }
 
-/* ---- Online Normalization -------------------------------------------------------------------- */
-
-typedef struct row_controls {
-    vec take, keep, minus_leak, limit;
-    bool scaled;
-    vec scale, pull; /* of layer scaling: y = scale*z, and the gradient at z is scale*dy + pull*y */
-    vec passed_over; /* 1 in a lane that has passed over a sample */
-} row_controls;
-
-ALWAYS_INLINE row_controls row_controls_of(const bnorm_rows *rows) {
-    return (row_controls){.take = splat((real)rows->take),
-                          .keep = splat((real)(1 - rows->take)),
-                          .minus_leak = splat((real)-rows->leak),
-                          .limit = splat((real)rows->limit),
-                          .scaled = rows->scaling_eps != 0};
-}
-
 typedef struct row_value {
     vec deviation, invstd, xhat, z;
 } row_value;
 
-/* Backward repeats exactly this arithmetic, so it lands on the same side of the clamp. */
-ALWAYS_INLINE row_value row_normalize(const row_walk *at, size_t c, size_t count, bool inverted) {
-    row_value v;
-    v.deviation = subtract(subtract(row_load(at->x + c, count), row_get(at, ROW_MEAN, c)),
-                           row_get(at, ROW_MEAN_LOW, c));
-    v.invstd = inverted ? row_get(at, ROW_SPARE, c)
-                        : row_inverse_root(add(row_get(at, ROW_VAR, c), at->eps));
-    v.xhat = multiply(v.deviation, v.invstd);
-    v.z = multiply_add(v.xhat, row_get(at, ROW_WEIGHT, c), row_get(at, ROW_BIAS, c));
-    return v;
+ALWAYS_INLINE row_value row_affine(const row_walk *at, size_t c, vec deviation, vec invstd) {
+    const vec xhat = multiply(deviation, invstd);
+    const vec z = multiply_add(xhat, row_get(at, ROW_WEIGHT, c), row_get(at, ROW_BIAS, c));
+    return (row_value){deviation, invstd, xhat, z};
 }
 
-/* Moves the statistics, and gives the lanes in which it could. A step of the mean is a small part
- * of a deviation, and would be rounded away if the low part did not collect it. */
-ALWAYS_INLINE mask row_advance(const row_walk *at, const row_controls *with, size_t c,
-                               vec deviation) {
-    const vec mean = row_get(at, ROW_MEAN, c), low = row_get(at, ROW_MEAN_LOW, c);
-    const vec var = row_get(at, ROW_VAR, c), square = multiply(deviation, deviation);
+/* ---- Online Normalization -------------------------------------------------------------------- */
+
+/* The divider works this far ahead, wrapping round into the next row, so that nothing waits for it.
+ */
+enum { ROW_LEAD = 8 * LANES };
+
+ALWAYS_INLINE void row_invert(const row_walk *at, size_t c) {
+    row_put(at, ROW_INVSTD, c, row_inverse_root(add(row_get(at, ROW_VAR, c), at->eps)));
+}
+
+/* Moves the statistics, in the lanes that it gives. A step of the mean is a small part of a
+ * deviation, and would be rounded away if the low part did not collect it. */
+ALWAYS_INLINE mask row_advance(row_walk *at, size_t c, vec deviation) {
+    const vec take = splat((real)at->of.take), keep = splat((real)(1 - at->of.take));
+    const vec mean = row_get(at, ROW_MEAN, c), var = row_get(at, ROW_VAR, c);
+    const vec square = multiply(deviation, deviation);
     const mask moves = less_equal(square, splat(REAL_MAX));
-    const vec step = multiply_add(with->take, deviation, low), moved = add(mean, step);
-    const vec new_var = multiply_add(with->take, subtract(multiply(with->keep, square), var), var);
-    row_put(at, ROW_MEAN, c, choose(moves, moved, mean));
-    row_put(at, ROW_MEAN_LOW, c, choose(moves, subtract(step, subtract(moved, mean)), low));
-    row_put(at, ROW_VAR, c, choose(moves, new_var, var));
+    const vec step =
+        multiply_add(take, choose(moves, deviation, splat(0)), row_get(at, ROW_MEAN_LOW, c));
+    const vec new_mean = add(mean, step), growth = subtract(multiply(keep, square), var);
+    row_put(at, ROW_MEAN, c, new_mean);
+    row_put(at, ROW_MEAN_LOW, c, subtract(step, subtract(new_mean, mean)));
+    row_put(at, ROW_VAR, c, multiply_add(take, choose(moves, growth, splat(0)), var));
+    at->spoiled = multiply_add(square, splat(0), at->spoiled);
     return moves;
 }
 
-ALWAYS_INLINE void row_measure_step(const row_walk *at, size_t c, size_t count, vec unit,
-                                    vec *squares, vec *by_dy) {
-    const row_value v = row_normalize(at, c, count, false);
-    const vec z = multiply(v.z, unit);
-    row_put(at, ROW_SPARE, c, v.invstd);
-    *squares = multiply_add(z, z, *squares);
-    if (at->dy) *by_dy = multiply_add(z, row_load(at->dy + c, count), *by_dy);
+/* Normalizes a row and moves the statistics. Either it writes y, or it leaves xhat and the invstd
+ * that went into it, which is negative where the row was passed over. Backward starts from the
+ * statistics that forward found and repeats this, so it lands on the same side of the clamp. */
+NEVER_INLINE bool row_observe(const bnorm_rows *rows, size_t row, bool writes) {
+    row_walk at = row_start(rows, row);
+    const size_t channels = at.of.channels, lead = min_size(channels, ROW_LEAD);
+    const size_t last_ahead = row + 1 < at.of.rows ? SIZE_MAX : channels;
+    const vec low = splat((real)-at.of.limit), high = splat((real)at.of.limit);
+    for (size_t c = 0; row == 0 && c < lead; c += LANES) row_invert(&at, c);
+    for (size_t c = 0, ahead = lead; c < channels; c += LANES, ahead += LANES) {
+        const vec rough = subtract(row_load(&at, &at.of.x, c), row_get(&at, ROW_MEAN, c));
+        const row_value v = row_affine(&at, c, subtract(rough, row_get(&at, ROW_MEAN_LOW, c)),
+                                       row_get(&at, ROW_INVSTD, c));
+        const mask moved = row_advance(&at, c, v.deviation);
+        if (writes) {
+            row_output(&at, c, at_most(at_least(v.z, low), high));
+        } else {
+            row_put(&at, ROW_XHAT, c, v.xhat);
+            row_put(&at, ROW_USED_INVSTD, c, choose(moved, v.invstd, subtract(splat(0), v.invstd)));
+        }
+        if (ahead < last_ahead) row_invert(&at, ahead < channels ? ahead : ahead - channels);
+    }
+    return sum_lanes(at.spoiled) == 0;
 }
 
-/* Gives layer scaling's two numbers for a row, and leaves its invstd in the spare array. */
-NEVER_INLINE void row_measure(const bnorm_rows *rows, const bnorm_tile *tile, size_t row,
-                              real *scale, real *pull) {
-    enum { RUN = 32 * LANES };
+ALWAYS_INLINE vec row_z(const row_walk *at, size_t c) {
+    return multiply_add(row_get(at, ROW_XHAT, c), row_get(at, ROW_WEIGHT, c),
+                        row_get(at, ROW_BIAS, c));
+}
+
+/* Of a row: y = scale*z, and the gradient at z is scale*dy + pull*y. */
+typedef struct row_scaling {
+    real scale, pull;
+} row_scaling;
+
+NEVER_INLINE row_scaling row_measure(const bnorm_rows *rows, size_t row) {
+    const row_walk at = row_start(rows, row);
+    const bnorm_view dy = rows->dy.data ? rows->dy : rows->x;
     double unit = 1, squares = 0, by_dy = 0;
-    for (size_t done = 0; done < tile->channels;) {
-        bnorm_tile run = *tile;
-        run.first_channel += done;
-        run.channels = min_size(RUN, tile->channels - done);
-        row_walk at = row_start(rows, &run);
-        row_seek(&at, rows->job, &run, row);
+    for (size_t c = 0; c < at.of.channels;) {
         vec run_squares = splat(0), run_by_dy = splat(0);
-        ROW_VECTORS(run.channels,
-                    row_measure_step(&at, c, count, splat((real)unit), &run_squares, &run_by_dy));
+        for (const size_t end = min_size(c + SWEEP_RUN, at.of.channels); c < end; c += LANES) {
+            const vec z = multiply(row_z(&at, c), splat((real)unit));
+            run_squares = multiply_add(z, z, run_squares);
+            run_by_dy = multiply_add(z, row_load(&at, &dy, c), run_by_dy);
+        }
         squares += sum_lanes(run_squares);
         by_dy += sum_lanes(run_by_dy);
-        done += run.channels;
         if (unit == 1 && isinf(squares)) { /* start again, in a unit that the squares fit */
             unit = ROW_SQUARABLE / REAL_MAX;
             squares = by_dy = 0;
-            done = 0;
+            c = 0;
         }
     }
-    const double per_channel = 1 / (double)tile->channels;
+    const double per_channel = 1 / (double)rows->width;
     const double inverse = 1 / sqrt(squares * per_channel + rows->scaling_eps * unit * unit);
-    *scale = (real)(inverse * unit);
-    *pull = (real)(-by_dy * per_channel * inverse * (inverse * unit));
+    return (row_scaling){(real)(inverse * unit),
+                         (real)(-by_dy * per_channel * inverse * (inverse * unit))};
 }
 
-ALWAYS_INLINE void row_scale(row_controls *with, const bnorm_rows *rows, const bnorm_tile *tile,
-                             size_t row) {
-    if (!with->scaled) return;
-    real scale, pull;
-    row_measure(rows, tile, row, &scale, &pull);
-    with->scale = splat(scale);
-    with->pull = splat(pull);
-}
-
-ALWAYS_INLINE void row_online_output(const row_walk *at, row_controls *with, size_t c,
-                                     size_t count) {
-    const row_value v = row_normalize(at, c, count, with->scaled);
-    const vec y = with->scaled
-                      ? multiply(v.z, with->scale)
-                      : at_most(at_least(v.z, subtract(splat(0), with->limit)), with->limit);
-    const mask moved = row_advance(at, with, c, v.deviation);
-    with->passed_over = choose(moved, with->passed_over, splat(1));
-    row_store(at->output + c, y, count);
-}
-
-static bool row_online_forward(const bnorm_rows *rows, const bnorm_tile *tile) {
-    const size_t channels = tile->channels;
-    row_walk at = row_start(rows, tile);
-    row_controls with = row_controls_of(rows);
-    for (size_t row = 0; row < tile->rows; row++) {
-        row_seek(&at, rows->job, tile, row);
-        row_scale(&with, rows, tile, row);
-        ROW_VECTORS(channels, row_online_output(&at, &with, c, count));
+static bool row_online_forward(const bnorm_rows *rows) {
+    const bool scaled = rows->scaling_eps != 0;
+    bool finite = true;
+    for (size_t row = 0; row < rows->rows; row++) {
+        finite &= row_observe(rows, row, !scaled);
+        if (!scaled) continue;
+        const vec scale = splat(row_measure(rows, row).scale);
+        const row_walk at = row_start(rows, row);
+        for (size_t c = 0; c < at.of.channels; c += LANES)
+            row_output(&at, c, multiply(row_z(&at, c), scale));
     }
-    return sum_lanes(with.passed_over) == 0;
+    return finite;
 }
 
-/* The statistics start as forward found them, and are moved again alongside the errors. */
-ALWAYS_INLINE void row_online_gradient(const row_walk *at, row_controls *with, size_t c,
-                                       size_t count) {
-    const row_value v = row_normalize(at, c, count, with->scaled);
-    const vec dy = row_load(at->dy + c, count);
-    const vec g = with->scaled ? multiply_add(multiply(v.z, with->scale), with->pull,
-                                              multiply(dy, with->scale))
-                               : zero_where(less_equal(with->limit, magnitude(v.z)), dy);
+/* From the gradient at z, writes dx and moves the errors. */
+ALWAYS_INLINE void row_steer(row_walk *at, size_t c, vec g) {
+    const vec xhat = row_get(at, ROW_XHAT, c), invstd = row_get(at, ROW_USED_INVSTD, c);
+    const vec minus_leak = splat((real)-at->of.leak), leak = multiply(minus_leak, xhat);
     const vec weighted = multiply(g, row_get(at, ROW_WEIGHT, c));
     const vec error_y = row_get(at, ROW_ERROR_Y, c), error_1 = row_get(at, ROW_ERROR_1, c);
-    const mask moved = row_advance(at, with, c, v.deviation);
     row_add(at, ROW_DBIAS, c, g);
-    row_put(at, ROW_DWEIGHT, c, multiply_add(g, v.xhat, row_get(at, ROW_DWEIGHT, c)));
+    row_put(at, ROW_DWEIGHT, c, multiply_add(g, xhat, row_get(at, ROW_DWEIGHT, c)));
 
-    const vec leak = multiply(with->minus_leak, v.xhat);
-    const vec dx = multiply_add(multiply_add(leak, error_y, weighted), v.invstd,
-                                multiply(with->minus_leak, error_1));
+    const vec dx = multiply_add(multiply_add(leak, error_y, weighted), magnitude(invstd),
+                                multiply(minus_leak, error_1));
     const vec retained =
-        at_least(multiply_add(leak, v.xhat, splat(1)), splat((real)BNORM_LEAST_RETAINED));
-    const vec new_y = multiply_add(retained, error_y, multiply(weighted, v.xhat));
-    const vec new_1 = add(error_1, dx);
-    const vec size = choose(moved, add(magnitude(new_y), magnitude(new_1)), splat(INFINITY));
-    const mask moves = less_equal(size, splat(REAL_MAX));
+        at_least(multiply_add(leak, xhat, splat(1)), splat((real)BNORM_LEAST_RETAINED));
+    const vec new_y = multiply_add(retained, error_y, multiply(weighted, xhat));
+    const vec new_1 = add(error_1, dx), both = add(new_y, new_1),
+              zero_or_nan = subtract(both, both);
+    const mask moves = less(zero_or_nan, invstd);
     row_put(at, ROW_ERROR_Y, c, choose(moves, new_y, error_y));
     row_put(at, ROW_ERROR_1, c, choose(moves, new_1, error_1));
-    with->passed_over = choose(moves, with->passed_over, splat(1));
-    if (at->output) row_store(at->output + c, dx, count);
+    at->spoiled = add(at->spoiled, zero_or_nan);
+    row_output(at, c, dx);
 }
 
-static bool row_online_backward(const bnorm_rows *rows, const bnorm_tile *tile) {
-    const size_t channels = tile->channels;
-    row_walk at = row_start(rows, tile);
-    row_controls with = row_controls_of(rows);
-    for (size_t row = 0; row < tile->rows; row++) {
-        row_seek(&at, rows->job, tile, row);
-        row_scale(&with, rows, tile, row);
-        ROW_VECTORS(channels, row_online_gradient(&at, &with, c, count));
+NEVER_INLINE bool row_control(const bnorm_rows *rows, size_t row) {
+    const bool scaled = rows->scaling_eps != 0;
+    const row_scaling by = scaled ? row_measure(rows, row) : (row_scaling){1, 0};
+    row_walk at = row_start(rows, row);
+    const vec scale = splat(by.scale), pull = splat(by.pull), limit = splat((real)at.of.limit);
+    for (size_t c = 0; c < at.of.channels; c += LANES) {
+        const vec z = row_z(&at, c), dy = row_load(&at, &at.of.dy, c);
+        row_steer(&at, c,
+                  scaled ? multiply_add(multiply(z, scale), pull, multiply(dy, scale))
+                         : zero_where(less_equal(limit, magnitude(z)), dy));
     }
-    return sum_lanes(with.passed_over) == 0;
+    return sum_lanes(at.spoiled) == 0;
+}
+
+static bool row_online_backward(const bnorm_rows *rows) {
+    bool finite = true;
+    for (size_t row = 0; row < rows->rows; row++) {
+        finite &= row_observe(rows, row, false);
+        finite &= row_control(rows, row);
+    }
+    return finite;
 }
 
 /* ---- Delayed batch norm ---------------------------------------------------------------------- */
 
-ALWAYS_INLINE void row_delayed_gradient(const row_walk *at, size_t c, size_t count) {
-    const vec x = row_load(at->x + c, count), dy = row_load(at->dy + c, count);
-    const vec deviation = subtract(x, row_get(at, ROW_MEAN, c));
-    const vec scaled = multiply(dy, row_inverse_root(add(row_get(at, ROW_VAR, c), at->eps)));
-    const vec delayed =
-        multiply_add(deviation, row_get(at, ROW_SLOPE, c), row_get(at, ROW_OFFSET, c));
-    const vec dx = multiply_add(scaled, row_get(at, ROW_WEIGHT, c), delayed);
-    row_put(at, ROW_X, c, x);
-    row_put(at, ROW_DY, c, dy);
-    row_put(at, ROW_DY_XHAT, c, multiply(scaled, deviation));
-    if (at->output) row_store(at->output + c, dx, count);
-}
-
-NEVER_INLINE bool row_collect(size_t channels, const real *restrict x, const real *restrict dy,
-                              const real *restrict dy_xhat, double *restrict count,
-                              double *restrict mean, double *restrict m2, double *restrict gradient,
+NEVER_INLINE void row_collect(const bnorm_rows *rows, double *restrict count, double *restrict mean,
+                              double *restrict m2, double *restrict gradient,
                               double *restrict by_xhat) {
-    int64_t finite = 1;
+    const real *taken = rows->arrays[ROW_COUNT], *x = rows->arrays[ROW_X];
+    const real *dy = rows->arrays[ROW_DY], *dy_xhat = rows->arrays[ROW_DY_XHAT];
+    const size_t channels = rows->channels / LANES * LANES; /* which it is: no loop for the rest */
     for (size_t c = 0; c < channels; c++)
-        finite &= bnorm_add_to_batch(count + c, mean + c, m2 + c, gradient + c, by_xhat + c,
-                                     (bnorm_batch_part){1, x[c], 0, dy[c], dy_xhat[c]});
-    return finite;
+        bnorm_add_to_batch(count + c, mean + c, m2 + c, gradient + c, by_xhat + c,
+                           (bnorm_batch_part){taken[c], x[c], 0, dy[c], dy_xhat[c]});
 }
 
-static bool row_delayed_backward(const bnorm_rows *rows, const bnorm_tile *tile) {
-    const size_t channels = tile->channels, pitch = rows->job->shape.channels;
-    double *batch = rows->batch + tile->first_channel;
-    row_walk at = row_start(rows, tile);
-    bool finite = true;
-    for (size_t row = 0; row < tile->rows; row++) {
-        row_seek(&at, rows->job, tile, row);
-        ROW_VECTORS(channels, row_delayed_gradient(&at, c, count));
-        finite &= row_collect(channels, at.arrays[ROW_X], at.arrays[ROW_DY], at.arrays[ROW_DY_XHAT],
-                              batch + BATCH_COUNT * pitch, batch + BATCH_MEAN * pitch,
-                              batch + BATCH_M2 * pitch, batch + BATCH_GRADIENT * pitch,
-                              batch + BATCH_BY_XHAT * pitch);
+static bool row_delayed_backward(const bnorm_rows *rows) {
+    row_walk at = row_start(rows, 0);
+    for (; at.row < at.of.rows; at.row++) {
+        for (size_t c = 0; c < at.of.channels; c += LANES) {
+            const vec x = row_load(&at, &at.of.x, c), dy = row_load(&at, &at.of.dy, c);
+            const vec deviation = subtract(x, row_get(&at, ROW_MEAN, c));
+            const vec g = multiply(dy, row_inverse_root(add(row_get(&at, ROW_VAR, c), at.eps)));
+            const vec delayed =
+                multiply_add(deviation, row_get(&at, ROW_SLOPE, c), row_get(&at, ROW_OFFSET, c));
+            const vec dy_xhat = multiply(g, deviation);
+            const vec both = multiply_add(deviation, deviation, dy_xhat);
+            const mask taken = less_equal(magnitude(both), splat(REAL_MAX));
+            at.spoiled = multiply_add(both, splat(0), at.spoiled);
+            row_put(&at, ROW_COUNT, c, choose(taken, splat(1), splat(0)));
+            row_put(&at, ROW_X, c, choose(taken, x, splat(0)));
+            row_put(&at, ROW_DY, c, choose(taken, dy, splat(0)));
+            row_put(&at, ROW_DY_XHAT, c, choose(taken, dy_xhat, splat(0)));
+            row_output(&at, c, multiply_add(g, row_get(&at, ROW_WEIGHT, c), delayed));
+        }
+        double *batch = rows->batch;
+        const size_t pitch = rows->batch_pitch;
+        row_collect(rows, batch + BATCH_COUNT * pitch, batch + BATCH_MEAN * pitch,
+                    batch + BATCH_M2 * pitch, batch + BATCH_GRADIENT * pitch,
+                    batch + BATCH_BY_XHAT * pitch);
     }
-    return finite;
+    return sum_lanes(at.spoiled) == 0;
 }
 
 /* ---- Filter Response Normalization ----------------------------------------------------------- */
 
-ALWAYS_INLINE row_value row_respond(const row_walk *at, size_t c, size_t count) {
-    const vec x = row_load(at->x + c, count), bound = splat((real)ROW_SQUARABLE);
-    row_value v;
-    /* Beyond the bound xhat is the sign of x. Adding 0*x keeps an infinity from passing for one. */
-    v.deviation = multiply_add(x, splat(0), at_most(at_least(x, subtract(splat(0), bound)), bound));
-    v.invstd = row_inverse_root(multiply_add(v.deviation, v.deviation, at->eps));
-    v.xhat = multiply(v.deviation, v.invstd);
-    v.z = multiply_add(v.xhat, row_get(at, ROW_WEIGHT, c), row_get(at, ROW_BIAS, c));
-    return v;
+ALWAYS_INLINE row_value row_respond(const row_walk *at, size_t c) {
+    const vec x = row_load(at, &at->of.x, c);
+    const vec low = splat((real)-ROW_SQUARABLE), high = splat((real)ROW_SQUARABLE);
+    /* Beyond those xhat is the sign of x. Adding 0*x keeps an infinity from passing for one. */
+    const vec bounded = multiply_add(x, splat(0), at_most(at_least(x, low), high));
+    return row_affine(at, c, bounded, row_inverse_root(multiply_add(bounded, bounded, at->eps)));
 }
 
-ALWAYS_INLINE void row_filter_output(const row_walk *at, size_t c, size_t count) {
-    const vec z = row_respond(at, c, count).z, threshold = row_get(at, ROW_THRESHOLD, c);
-    row_store(at->output + c, choose(less(z, threshold), threshold, z), count);
-}
-
-static bool row_filter_forward(const bnorm_rows *rows, const bnorm_tile *tile) {
-    const size_t channels = tile->channels;
-    row_walk at = row_start(rows, tile);
-    for (size_t row = 0; row < tile->rows; row++) {
-        row_seek(&at, rows->job, tile, row);
-        ROW_VECTORS(channels, row_filter_output(&at, c, count));
-    }
+static bool row_filter_forward(const bnorm_rows *rows) {
+    for (row_walk at = row_start(rows, 0); at.row < at.of.rows; at.row++)
+        for (size_t c = 0; c < at.of.channels; c += LANES)
+            row_output(&at, c, at_least(row_respond(&at, c).z, row_get(&at, ROW_THRESHOLD, c)));
     return true;
 }
 
-ALWAYS_INLINE void row_filter_gradient(const row_walk *at, size_t c, size_t count) {
-    const row_value v = row_respond(at, c, count);
-    const vec dy = row_load(at->dy + c, count), threshold = row_get(at, ROW_THRESHOLD, c);
-    const vec g = zero_where(less(v.z, threshold),
-                             choose(less_equal(v.z, threshold), multiply(dy, splat(0.5F)), dy));
-    /* 1 - xhat^2, without its cancellation. */
-    const vec rest = multiply(multiply(at->eps, v.invstd), v.invstd);
-    const vec dx = multiply(multiply(g, row_get(at, ROW_WEIGHT, c)), multiply(v.invstd, rest));
-    row_add(at, ROW_DBIAS, c, g);
-    row_add(at, ROW_DTHRESHOLD, c, subtract(dy, g));
-    row_put(at, ROW_DWEIGHT, c, multiply_add(g, v.xhat, row_get(at, ROW_DWEIGHT, c)));
-    if (at->output) row_store(at->output + c, dx, count);
-}
-
-static bool row_filter_backward(const bnorm_rows *rows, const bnorm_tile *tile) {
-    const size_t channels = tile->channels;
-    row_walk at = row_start(rows, tile);
-    for (size_t row = 0; row < tile->rows; row++) {
-        row_seek(&at, rows->job, tile, row);
-        ROW_VECTORS(channels, row_filter_gradient(&at, c, count));
-    }
+static bool row_filter_backward(const bnorm_rows *rows) {
+    for (row_walk at = row_start(rows, 0); at.row < at.of.rows; at.row++)
+        for (size_t c = 0; c < at.of.channels; c += LANES) {
+            const row_value v = row_respond(&at, c);
+            const vec dy = row_load(&at, &at.of.dy, c), floor = row_get(&at, ROW_THRESHOLD, c);
+            const vec g = zero_where(less(v.z, floor),
+                                     choose(less_equal(v.z, floor), multiply(dy, splat(0.5F)), dy));
+            /* 1 - xhat^2, without its cancellation. */
+            const vec rest = multiply(multiply(at.eps, v.invstd), v.invstd);
+            const vec weighted = multiply(g, row_get(&at, ROW_WEIGHT, c));
+            row_add(&at, ROW_DBIAS, c, g);
+            row_add(&at, ROW_DTHRESHOLD, c, subtract(dy, g));
+            row_put(&at, ROW_DWEIGHT, c, multiply_add(g, v.xhat, row_get(&at, ROW_DWEIGHT, c)));
+            row_output(&at, c, multiply(weighted, multiply(v.invstd, rest)));
+        }
     return true;
 }
 
-static const bnorm_row_kernels row_kernels = {row_online_forward, row_online_backward,
-                                              row_delayed_backward, row_filter_forward,
-                                              row_filter_backward};
+/* The 16-bit tables go without sweeps, which would add 30 KiB to the library. */
+static const bnorm_row_kernels row_kernels = {
+    .online_forward = row_online_forward,
+    .online_backward = row_online_backward,
+    .delayed_backward = row_delayed_backward,
+    .filter_forward = row_filter_forward,
+    .filter_backward = row_filter_backward,
+    .sweep_forward = sizeof(element) == sizeof(real) ? sweep_forward : NULL,
+    .sweep_backward = sizeof(element) == sizeof(real) ? sweep_backward : NULL};
 
 #endif
