@@ -145,6 +145,26 @@ static void zero(void *array, size_t bytes) {
     if (array) memset(array, 0, bytes);
 }
 
+/* What no requested gradient depends on is neither read nor computed. */
+static bnorm_status run_backward(bnorm_job *job, unsigned halves, backward_call *call,
+                                 const bnorm_context *context) {
+    const bnorm_backward_args *args = call->args;
+    const bool needs_xhat = call->sums_out || args->dweight || (args->dx && !call->frozen);
+    if (job->layer->activation == BNORM_IDENTITY) {
+        job->tensors[BNORM_RESIDUAL].data = NULL;
+        if (!needs_xhat) job->tensors[BNORM_X].data = NULL;
+    }
+    const bool sums = halves & SUMS && (needs_xhat || args->dbias);
+    const bool applies = halves & APPLY && (args->dx || args->dresidual);
+    call->keeps_gradient = sums && should_keep_gradient(job);
+    bnorm_pass pass = {.sum = sums ? sums_step : NULL,
+                       .finish = sums || call->sums_in ? finish_sums : NULL,
+                       .apply = applies ? apply_step : NULL};
+    if (call->frozen && sums && applies)
+        pass = (bnorm_pass){.sum = frozen_step, .finish = finish_sums};
+    return sums || applies ? bnorm_run(job, &pass, call, context) : BNORM_OK;
+}
+
 static bnorm_status backward(const bnorm_layer *layer, unsigned uses, unsigned halves,
                              backward_call *call, const bnorm_context *context) {
     const bnorm_backward_args *args = call->args;
@@ -167,21 +187,7 @@ static bnorm_status backward(const bnorm_layer *layer, unsigned uses, unsigned h
     if (call->count < own_count) return BNORM_ERROR_COUNT;
     if (call->sums_in && call->count == 1) return BNORM_ERROR_ONE_VALUE;
 
-    /* What no requested gradient depends on is neither read nor computed. */
-    const bool needs_xhat = call->sums_out || args->dweight || (args->dx && !call->frozen);
-    if (layer->activation == BNORM_IDENTITY) {
-        job.tensors[BNORM_RESIDUAL].data = NULL;
-        if (!needs_xhat) job.tensors[BNORM_X].data = NULL;
-    }
-    const bool sums = halves & SUMS && (needs_xhat || args->dbias);
-    const bool applies = halves & APPLY && (args->dx || args->dresidual);
-    call->keeps_gradient = sums && should_keep_gradient(&job);
-    bnorm_pass pass = {.sum = sums ? sums_step : NULL,
-                       .finish = sums || call->sums_in ? finish_sums : NULL,
-                       .apply = applies ? apply_step : NULL};
-    if (call->frozen && sums && applies)
-        pass = (bnorm_pass){.sum = frozen_step, .finish = finish_sums};
-    return sums || applies ? bnorm_run(&job, &pass, call, context) : BNORM_OK;
+    return run_backward(&job, halves, call, context);
 }
 
 bnorm_status bnorm_backward_train(const bnorm_layer *layer, const bnorm_backward_args *args,

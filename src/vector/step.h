@@ -94,9 +94,9 @@ typedef struct span {
     size_t vectors, count;
 } span;
 
-#define EACH_VECTOR(v, where) UNROLLED for (size_t v = 0; v < (where).vectors; v++)
+#define EACH_VECTOR(v, where) UNROLLED for (size_t v = 0; (v) < (where).vectors; (v)++)
 
-#define EACH_PAIR(v, where) UNROLLED for (size_t v = 0; v + 1 < (where).vectors; v += 2)
+#define EACH_PAIR(v, where) UNROLLED for (size_t v = 0; (v) + 1 < (where).vectors; (v) += 2)
 
 ALWAYS_INLINE void load_at(cursor row, bnorm_role role, span where, vec *values) {
     if (where.vectors == 1) values[0] = load_elements(row.at[role], where.count);

@@ -8,6 +8,13 @@
 #include "reduce.h"
 #include "stream.h"
 
+static bnorm_tile some_channels(const bnorm_tile *tile, size_t first, size_t channels) {
+    bnorm_tile part = *tile;
+    part.first_channel += first;
+    part.channels = channels;
+    return part;
+}
+
 static unsigned fused_features(const bnorm_job *job) {
     const unsigned residual = job->tensors[BNORM_RESIDUAL].data ? WITH_RESIDUAL : 0;
     if (job->threshold) return residual | WITH_THRESHOLD;
