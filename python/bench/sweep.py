@@ -5,6 +5,7 @@ import argparse
 import itertools
 import math
 import random
+import re
 from dataclasses import dataclass
 
 import cases
@@ -61,7 +62,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--largest", type=float, default=4e6, help="elements in a tensor")
-    parser.add_argument("--only", default="", help="a word of the mode, layout, fusion or dtype")
+    parser.add_argument("--only", default="", help="a regex for 'mode layout fusion dtype'")
     parser.add_argument("--show", type=int, default=10, help="cases in each list")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -72,7 +73,7 @@ def main() -> None:
         rank = rng.choice([2, 3, 4, 5]) if layout == "contiguous" else 4
         shape = cases.random_shape(rng, rank, 256 * (options.largest / 256) ** rng.random())
         exists = dtype != torch.bfloat16 or mode not in cases.NUMPY_FUNCTIONS
-        if exists and options.only in f"{mode} {layout} {fusion} {dtype}":
+        if exists and re.search(options.only, f"{mode} {layout} {fusion} {dtype}"):
             results.append(measure(Input(shape, layout, dtype), mode, fusion))
     large = [r for r in results if r.size >= SMALL_BYTES]
     show(
