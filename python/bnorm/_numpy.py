@@ -33,14 +33,6 @@ class Gradients(NamedTuple):
     dresidual: Array | None
 
 
-def _empty(like: Array, order: tuple[int, ...]) -> Array:
-    dense = np.empty([like.shape[axis] for axis in order], like.dtype)
-    return dense.transpose(np.argsort(order))
-
-
-_core.attach_numpy(_empty, np.copyto)
-
-
 def _plain(x: Array) -> Array:
     if type(x) is np.ndarray:
         return x

@@ -2,47 +2,43 @@
 #include "binding.h"
 
 typedef struct settings {
-    int axis;
+    long axis;
     bool training;
     bnorm_layer layer;
 } settings;
 
-static bool is_tuple_of(PyObject *object, Py_ssize_t size) {
-    if (PyTuple_Check(object) && PyTuple_GET_SIZE(object) == size) return true;
-    PyErr_Format(PyExc_TypeError, "expected a tuple of %zd settings", size);
-    return false;
-}
-
-static bool get_real(PyObject *tuple, int index, double *value) {
-    *value = PyFloat_AsDouble(PyTuple_GET_ITEM(tuple, index));
+static bool get_real(PyObject *number, double *value) {
+    *value = PyFloat_AsDouble(number);
     return *value != -1 || !PyErr_Occurred();
 }
 
-/* Saturates, so that a huge value stays an invalid one. */
-static bool get_int(PyObject *tuple, int index, int *value) {
-    long wide = PyLong_AsLong(PyTuple_GET_ITEM(tuple, index));
-    *value = wide > INT_MAX ? INT_MAX : wide < INT_MIN ? INT_MIN : (int)wide;
-    return wide != -1 || !PyErr_Occurred();
+static bool get_int(PyObject *number, long *value) {
+    *value = PyLong_AsLong(number);
+    return *value != -1 || !PyErr_Occurred();
 }
+
+/* The items of the settings, and of the activation among them. */
+enum { AXIS, TRAINING, EPS, MOMENTUM, ACTIVATION, SETTINGS_ITEMS };
+enum { KIND, CLAMP_MIN, CLAMP_MAX, NEGATIVE_SLOPE, ACTIVATION_ITEMS };
 
 /* PyArg_ParseTuple would take as long as a small batch does. */
 static bool parse_settings(PyObject *tuple, settings *s) {
-    enum { AXIS, TRAINING, EPS, MOMENTUM, ACTIVATION, COUNT };
     bnorm_layer *layer = &s->layer;
     *layer = bnorm_layer_default(0);
-    int training, kind;
-    if (!is_tuple_of(tuple, COUNT)) return false;
-    PyObject *activation = PyTuple_GET_ITEM(tuple, ACTIVATION);
-    if (!(is_tuple_of(activation, 4) && get_int(activation, 0, &kind) &&
-          get_real(activation, 1, &layer->clamp_min) &&
-          get_real(activation, 2, &layer->clamp_max) &&
-          get_real(activation, 3, &layer->negative_slope) && get_int(tuple, AXIS, &s->axis) &&
-          get_int(tuple, TRAINING, &training) && get_real(tuple, EPS, &layer->eps)))
+    long training, kind;
+    PyObject *const *items = tuple_items(tuple, SETTINGS_ITEMS);
+    PyObject *const *activation = items ? tuple_items(items[ACTIVATION], ACTIVATION_ITEMS) : NULL;
+    if (!(activation && get_int(activation[KIND], &kind) &&
+          get_real(activation[CLAMP_MIN], &layer->clamp_min) &&
+          get_real(activation[CLAMP_MAX], &layer->clamp_max) &&
+          get_real(activation[NEGATIVE_SLOPE], &layer->negative_slope) &&
+          get_int(items[AXIS], &s->axis) && get_int(items[TRAINING], &training) &&
+          get_real(items[EPS], &layer->eps)))
         return false;
     s->training = training;
+    /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the library checks it */
     layer->activation = (bnorm_activation)kind;
-    if (PyTuple_GET_ITEM(tuple, MOMENTUM) != Py_None)
-        return get_real(tuple, MOMENTUM, &layer->momentum);
+    if (items[MOMENTUM] != Py_None) return get_real(items[MOMENTUM], &layer->momentum);
     layer->convention = BNORM_CUMULATIVE;
     return true;
 }

@@ -17,7 +17,7 @@
 
 #include "bnorm.h"
 
-/* ---- Arrays (array.c): PyTorch tensors and NumPy arrays, seen alike -------------------------- */
+/* ---- Arrays (array.c, tensor.c, copy.c): PyTorch tensors and NumPy arrays, seen alike -------- */
 
 enum { MAX_RANK = 64 };
 enum { DTYPE_I64 = BNORM_BF16 + 1, DTYPE_OTHER }; /* these continue bnorm_dtype */
@@ -28,15 +28,9 @@ typedef enum access_mode {
     FRESH   /* an output that the package has just allocated */
 } access_mode;
 
-/* Python functions of the package that owns an array. */
-typedef struct framework {
-    PyObject *empty;  /* (like, order): a dense array, with its axes slowest first in `order` */
-    PyObject *assign; /* (destination, source) */
-} framework;
-
 typedef struct array {
     PyObject *object;
-    const framework *owner;
+    bool is_tensor;
     char *data;
     int dtype, rank;
     int64_t shape[MAX_RANK], strides[MAX_RANK]; /* the strides in bytes */
@@ -50,11 +44,14 @@ const char *dtype_name(int dtype);
 /* Describes `object`, all of whose elements are then known to be memory of this process. Returns a
  * reference that keeps that memory alive, or NULL with an exception. */
 PyObject *array_view(array *view, PyObject *object, const char *name, access_mode mode);
+PyObject *tensor_view(array *view, const char *name, access_mode mode);
 
-/* Gives the context PyTorch's threads, if `view` is a tensor. */
-bool array_lend_threads(const array *view, bnorm_context *context);
+/* Gives the context PyTorch's threads. False with an exception. */
+bool tensor_lend_threads(bnorm_context *context);
 
-extern PyMethodDef array_methods[];
+/* Between arrays of one shape and dtype that are not empty. `order` has the axes of `to`, slowest
+ * first. Needs no GIL. */
+void array_copy(const array *to, const array *from, const int *order, const bnorm_context *context);
 
 /* ---- Calls (call.c, layout.c, vector.c) ------------------------------------------------------ */
 
@@ -89,7 +86,7 @@ typedef struct call {
 } call;
 
 /* Sets shape, param_dtype and context. The layout is that of `output`, or of x if it is None. */
-void call_begin(call *c, PyObject *x, PyObject *output, int axis);
+void call_begin(call *c, PyObject *x, PyObject *output, long axis);
 
 /* An array of x's shape and dtype; a copy if it does not fit the layout. With `in_place` that copy
  * may be made in call_begin()'s output. */
@@ -123,15 +120,21 @@ void *call_fail(call *c, const char *format, ...);
 /* False, with an exception, unless a METH_FASTCALL function got `expected` arguments. */
 bool expect_arguments(Py_ssize_t given, Py_ssize_t expected);
 
-/* Between the three files. */
+/* NULL, with an exception, unless it is a tuple of `expected` items. */
+PyObject *const *tuple_items(PyObject *tuple, Py_ssize_t expected);
+
+/* Between those three files. */
 bool call_hold(call *c, PyObject *reference);
 bool call_view(call *c, array *view, PyObject *object, const char *name, access_mode mode);
+void call_release(call *c); /* of the GIL, if the call is large */
+void call_acquire(call *c);
 bool call_store_vectors(call *c); /* false if a value was too large for its array */
 
 /* ---- Bindings -------------------------------------------------------------------------------- */
 
 #define FASTCALL(function) {#function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL}
 
+extern PyMethodDef tensor_methods[];
 extern PyMethodDef batch_norm_methods[], online_methods[];
 
 #endif

@@ -10,6 +10,13 @@ bool expect_arguments(Py_ssize_t given, Py_ssize_t expected) {
     return given == expected;
 }
 
+PyObject *const *tuple_items(PyObject *tuple, Py_ssize_t expected) {
+    if (PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == expected)
+        return PySequence_Fast_ITEMS(tuple);
+    PyErr_Format(PyExc_TypeError, "expected a tuple of %zd items", expected);
+    return NULL;
+}
+
 void *call_fail(call *c, const char *format, ...) {
     if (c->failed) return NULL;
     va_list values;
@@ -36,7 +43,8 @@ bool call_hold(call *c, PyObject *reference) {
 bool call_view(call *c, array *view, PyObject *object, const char *name, access_mode mode) {
     if (c->failed || object == Py_None) return false;
     if (!call_hold(c, array_view(view, object, name, mode))) return false;
-    if (view->owner != c->x.owner) call_fail(c, "%s and x must be the same kind of array", name);
+    if (view->is_tensor != c->x.is_tensor)
+        call_fail(c, "%s and x must be the same kind of array", name);
     if (c->staged_count == MAX_VECTORS) call_fail(c, "too many arrays in one call");
     return !c->failed;
 }
@@ -62,11 +70,19 @@ void *call_buffer(call *c, PyObject *object, const char *name, size_t unit, size
     return size ? buffer->buf : NULL;
 }
 
-bool call_ready(call *c) {
-    if (c->failed) return false;
-    if (c->shape.outer * c->shape.channels * c->shape.inner < LARGE_CALL) return true;
-    c->failed = !array_lend_threads(&c->x, &c->context);
+void call_release(call *c) {
+    if (c->failed || c->shape.outer * c->shape.channels * c->shape.inner < LARGE_CALL) return;
+    c->failed = c->x.is_tensor && !tensor_lend_threads(&c->context);
     if (!c->failed) c->released = PyEval_SaveThread();
+}
+
+void call_acquire(call *c) {
+    if (c->released) PyEval_RestoreThread(c->released);
+    c->released = NULL;
+}
+
+bool call_ready(call *c) {
+    call_release(c);
     return !c->failed;
 }
 
@@ -80,7 +96,7 @@ static bool commit(call *c, bnorm_status status) {
 }
 
 PyObject *call_finish(call *c, bnorm_status status, PyObject *result) {
-    if (c->released) PyEval_RestoreThread(c->released);
+    call_acquire(c);
     if (!result) result = Py_NewRef(Py_None);
     if (status == BNORM_ERROR_MEMORY)
         call_hold(c, PyErr_NoMemory());

@@ -6,7 +6,7 @@
 #endif
 
 /* From ALWAYS_MAPPED bytes on, glibc never hands out memory that it has used before. */
-enum { SMALL_PAGE = 4096, HUGE_PAGE = 2 << 20, ALWAYS_MAPPED = 32 << 20 };
+enum { CACHE_LINE = 64, SMALL_PAGE = 4096, HUGE_PAGE = 2 << 20, ALWAYS_MAPPED = 32 << 20 };
 
 /* A large output is new memory, and faulting that in 4 KiB at a time takes longer than the
  * arithmetic. NumPy gives the same advice for its own arrays. */
@@ -95,7 +95,7 @@ static bool view_like_x(call *c, array *view, PyObject *object, const char *name
     return !c->failed;
 }
 
-void call_begin(call *c, PyObject *x, PyObject *output, int axis) {
+void call_begin(call *c, PyObject *x, PyObject *output, long axis) {
     memset(c, 0, offsetof(call, x));
     c->held_count = c->staged_count = 0;
     c->x.object = c->output.object = c->counter.object = NULL;
@@ -107,8 +107,8 @@ void call_begin(call *c, PyObject *x, PyObject *output, int axis) {
     if (c->x.dtype > BNORM_BF16)
         call_fail(c, "x must be float32, float64, float16 or bfloat16, in native byte order");
     if (axis < -c->x.rank || axis >= c->x.rank)
-        call_fail(c, "x has %d dimensions, so no channel axis %d", c->x.rank, axis);
-    c->axis = axis < 0 ? axis + c->x.rank : axis;
+        call_fail(c, "x has %d dimensions, so no channel axis %ld", c->x.rank, axis);
+    c->axis = (int)(axis < 0 ? axis + c->x.rank : axis);
     c->param_dtype = c->x.dtype == BNORM_F64 ? BNORM_F64 : BNORM_F32;
     c->output_is_free = view_like_x(c, &c->output, output, "the output", FRESH);
     if (c->failed) return;
@@ -129,27 +129,40 @@ void *call_output(call *c, PyObject *object, const char *name, bnorm_strides *st
     return address_fresh(c, &view, strides);
 }
 
-/* A new array like x, in the call's layout. */
-static PyObject *allocate_like_x(call *c) {
-    PyObject *order = PyTuple_New(c->x.rank);
-    if (!call_hold(c, order)) return NULL;
-    for (int i = 0; i < c->x.rank; i++) /* small integers are preallocated */
-        PyTuple_SET_ITEM(order, i, PyLong_FromLong(c->order[i]));
-    PyObject *fresh = PyObject_CallFunctionObjArgs(c->x.owner->empty, c->x.object, order, NULL);
-    return call_hold(c, fresh) ? fresh : NULL;
+/* Memory for an array like x, dense in the call's layout. */
+static bool allocate_like_x(call *c, array *fresh) {
+    *fresh = c->x;
+    int64_t size = (int64_t)dtype_size(fresh->dtype);
+    for (int place = fresh->rank - 1; place >= 0; place--) {
+        int axis = c->order[place];
+        if (fresh->shape[axis] > PY_SSIZE_T_MAX / 2 / size) return call_hold(c, PyErr_NoMemory());
+        fresh->strides[axis] = size;
+        size *= fresh->shape[axis];
+    }
+    char *memory = call_allocate(c, (size_t)size + CACHE_LINE, NULL);
+    if (!memory) return false;
+    fresh->data = memory + -(uintptr_t)memory % CACHE_LINE;
+    prefer_huge_pages(c, fresh);
+    return true;
 }
 
 const void *call_input(call *c, PyObject *object, const char *name, bnorm_strides *strides,
                        bool in_place) {
-    array other;
+    array other, scratch;
     const array *view = object == c->x.object ? &c->x : &other;
     if (c->failed || (view == &other && !view_like_x(c, &other, object, name, READ))) return NULL;
     if (fits_layout(c, view, strides)) return view->data;
 
-    in_place = in_place && c->output_is_free;
-    if (in_place) c->output_is_free = false;
-    PyObject *copy = in_place ? c->output.object : allocate_like_x(c);
-    const void *data = call_output(c, copy, name, strides);
-    if (data) call_hold(c, PyObject_CallFunctionObjArgs(view->owner->assign, copy, object, NULL));
+    const array *copy = &scratch;
+    if (in_place && c->output_is_free) {
+        c->output_is_free = false;
+        copy = &c->output;
+    } else if (!allocate_like_x(c, &scratch)) {
+        return NULL;
+    }
+    const void *data = address_fresh(c, copy, strides);
+    call_release(c);
+    if (!c->failed) array_copy(copy, view, c->order, &c->context);
+    call_acquire(c);
     return data;
 }

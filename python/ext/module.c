@@ -10,7 +10,7 @@ static PyObject *best_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothi
 static PyMethodDef methods[] = {
     {"best_isa", best_isa, METH_NOARGS, "The instruction set in use, such as 'avx2'."}, {0}};
 
-static PyMethodDef *const bindings[] = {array_methods, batch_norm_methods, online_methods};
+static PyMethodDef *const bindings[] = {tensor_methods, batch_norm_methods, online_methods};
 
 static bool add_class(PyObject *module, PyObject **class, const char *name, PyObject *bases,
                       const char *doc) {

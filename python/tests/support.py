@@ -14,12 +14,14 @@ TOLERANCE = {
 }
 
 
-def assert_close(got, want, tolerance=None):
+def assert_close(got, want, summed=0):
+    """`summed` is the size of the terms, if the values are sums that may have cancelled."""
     if want is None or not want.is_floating_point():
         assert got == want
         return
     scale = max(1, want.abs().max().item()) if want.numel() else 0
-    limit = (tolerance or TOLERANCE[got.dtype]) * scale
+    arithmetic = TOLERANCE[torch.promote_types(got.dtype, torch.float32)]
+    limit = max(TOLERANCE[got.dtype] * scale, arithmetic * summed)
     torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=limit)
 
 
@@ -73,8 +75,9 @@ def compare_step(ours, reference, *inputs, dy=None):
     got = step(ours, inputs, dy)
     want = step(reference, [x.double().contiguous() for x in inputs], dy.double().contiguous())
     assert got[0].dtype == inputs[0].dtype
+    per_channel = dy.double().abs().sum().item() / dy.shape[1]  # as in docs/accuracy.md
     for a, b in zip(got, want, strict=True):
-        assert_close(a, b)
+        assert_close(a, b, summed=per_channel if a.dim() == 1 else 0)
     assert_same_state(ours, reference)
     return got
 

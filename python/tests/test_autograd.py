@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from bnorm import Error
 from bnorm.torch import BatchNorm1d, BatchNormAct
 from support import assert_close, assert_same_state, batch, pair, randomized, step
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
@@ -151,3 +152,21 @@ def test_torch_func_in_training_with_the_buffers_as_arguments():
     ours, reference = pair((9, 3), torch.float64)
     assert_close(gradient_and_buffers(ours), gradient_and_buffers(reference))
     assert_same_state(ours, reference)
+
+
+def test_an_ensemble_trains_under_vmap():
+    members, xs = [pair((9, 3), torch.float64) for _ in range(2)], batch((2, 9, 3), torch.float64)
+    results = []
+    for modules in zip(*members, strict=True):
+        state = torch.func.stack_module_state(list(modules))
+        y = torch.vmap(functional_call, (None, 0, 0))(modules[0], state, xs)
+        results.append((y, state))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-12)
+
+
+def test_bad_input_is_refused_under_torch_func_too():
+    bn, xs = BatchNormAct(3, track_running_stats=False), batch((2, 4, 3))
+    with pytest.raises(Error, match="more than 1 value"):
+        torch.vmap(bn)(xs[:, :1])
+    with pytest.raises(Error, match="shape of x"):
+        torch.vmap(bn)(xs, xs[:, :1])

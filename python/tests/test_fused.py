@@ -69,6 +69,7 @@ def test_revert_keeps_the_activation(activation):
     reference, inputs = Unfused(module), [batch(SHAPE, torch.float64) for _ in range(2)]
     compare_step(revert(module), reference, *inputs)
     assert "aten.batch_norm" in str(torch.export.export(module.eval(), tuple(inputs)).graph)
+    assert_close(torch.fx.symbolic_trace(nn.Sequential(module))(inputs[0]), module(inputs[0]))
     assert type(convert(module)) is BatchNormAct
 
 

@@ -3,11 +3,12 @@
 import inspect
 import random
 import threading
+import tracemalloc
 
 import bnorm
 import pytest
 import torch
-from bnorm.torch import BatchNorm1d, BatchNorm2d, _attach
+from bnorm.torch import BatchNorm1d, BatchNorm2d, BatchNormAct, _attach
 from support import (
     DTYPES,
     assert_close,
@@ -130,6 +131,20 @@ def test_any_strides(seed):
         assert y.is_contiguous() or (y.dim() > 3 and y.movedim(1, -1).is_contiguous())
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shape", [(301, 67), (2, 4, 2503), (5, 19, 13, 17), (4100, 2, 2)], ids=str)
+def test_any_strides_of_a_large_tensor(shape, threads):
+    """With these statistics y is x and dx is dy, so that a misplaced element shows exactly."""
+    torch.set_num_threads(threads)
+    rng, bn = random.Random(0), BatchNormAct(shape[1], eps=0, activation="identity").eval()
+    for dtype in DTYPES * 4:
+        x, dy = (scattered(batch(shape, dtype), rng) for _ in range(2))
+        dy = rng.choice([dy, repeated(dy, rng)])
+        y, dx, *_ = step(bn.to(dtype), [x], dy)
+        assert torch.equal(y, x)
+        assert torch.equal(dx, dy)
+
+
 @pytest.mark.parametrize(
     "view",
     [
@@ -153,23 +168,37 @@ def test_the_output_has_the_strides_of_torch(channels_last, shape, view):
 
 
 @pytest.mark.parametrize(
-    "view",
+    ("view", "copied"),
     [
-        lambda x: x,
-        lambda x: x[:, 1:4],
-        lambda x: x[::2],
-        lambda x: x.contiguous(memory_format=torch.channels_last),
-        lambda x: x.contiguous(memory_format=torch.channels_last)[:, 2:],
+        (lambda x: x, False),
+        (lambda x: x[:, 1:4], False),
+        (lambda x: x[::2], False),
+        (lambda x: x.contiguous(memory_format=torch.channels_last), False),
+        (lambda x: x.contiguous(memory_format=torch.channels_last)[:, 2:], False),
+        (lambda x: x[..., ::2], True),
     ],
 )
-def test_an_addressable_tensor_takes_no_operator_but_allocation(view):
-    x, dy = view(batch((4, 6, 5, 3))), view(batch((4, 6, 5, 3)))
+def test_only_a_layout_that_the_library_cannot_address_is_copied(view, copied):
+    x, dy = view(batch((4, 6, 50, 30))), view(batch((4, 6, 50, 30)))
     bn = BatchNorm2d(x.shape[1])
+    step(bn, [x], dy)  # imports what it needs
+    tracemalloc.start()  # sees the extension's allocations, and not PyTorch's
+    step(bn, [x], dy)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (peak >= x.nbytes) == copied
+
+
+@both_modes
+def test_pytorch_only_allocates(training):
+    bn, x = BatchNorm2d(6).train(training), batch((4, 6, 5, 3))
     with torch.profiler.profile() as profile:
-        step(bn, [x], dy)
+        step(bn, [x], x)
     operators = {event.name for event in profile.events() if event.name.startswith("aten::")}
-    assert "aten::empty_like" in operators
-    assert all("empty" in name or "detach" in name for name in operators), operators
+    assert operators - {"aten::detach", "aten::as_strided"} == {
+        "aten::empty_like",
+        "aten::empty_strided",
+    }
 
 
 @both_modes

@@ -98,6 +98,8 @@ def errors_and_warnings_reach_both(rank):
         bn(batch((rank, 3)))
     with pytest.raises(Error, match="channels"):
         bn(batch((2, 4 + rank)))
+    with pytest.raises(MemoryError):
+        bn(batch((1, 3)).expand(2**61, 3))
     assert_unchanged(bn, before)
     with pytest.warns(NonFiniteWarning):
         bn(torch.full((2, 3), torch.nan if rank else 1.0))

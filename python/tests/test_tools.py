@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import re
+from pathlib import Path
 
 import bnorm.torch
 import pytest
@@ -181,6 +183,12 @@ def test_graph_capture(capture):
     assert_close(captured(x), reference.eval()(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_script_says_to_revert():
+    with pytest.raises(bnorm.Error, match="revert"):
+        torch.jit.script(convert(convnet()))
+
+
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"affine": False}], ids=str)
 def test_compile_without_a_graph_break(options):
     torch.compiler.reset()
@@ -198,3 +206,11 @@ def test_compile_with_inductor():
     for _ in range(2):
         x = batch((4, 3, 5, 2)).contiguous(memory_format=torch.channels_last)
         compare_step(ours, reference, x, batch((4, 3, 5, 2)))
+
+
+def test_the_examples_of_the_manual():
+    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["bn"].running_var.item() == pytest.approx(1.1)
+    assert names["gradients"].dx.shape == names["x"].shape

@@ -10,14 +10,6 @@ from torch import Tensor
 from bnorm import _core
 
 
-def _empty(like: Tensor, order: tuple[int, ...]) -> Tensor:
-    return torch.empty_permuted(like.shape, order, dtype=like.dtype, device="cpu")
-
-
-def _assign(destination: Tensor, source: Tensor) -> None:
-    destination.copy_(source.detach())
-
-
 def _addresses(*names: str) -> list[int | None]:
     """Of functions in PyTorch's libraries, or in those that they are linked to."""
     library = ctypes.CDLL("torch_cpu" if sys.platform == "win32" else torch._C.__file__)
@@ -34,7 +26,6 @@ def _openmp() -> list[int | None]:
 def attach(exchange_api: object = getattr(Tensor, "__dlpack_c_exchange_api__", None)) -> None:
     """Without DLPack's C exchange API, tensors are read through the slower `to_dlpack`."""
     _core.attach_torch(
-        (_empty, _assign),
         (Tensor, torch.nn.Parameter),
         (torch._C._to_dlpack, exchange_api),
         (Tensor._cdata, Tensor.is_neg),

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from bnorm._settings import pack
@@ -18,7 +19,9 @@ Model = TypeVar("Model", bound=nn.Module)
 class RevertedBatchNormAct(Activated):
     """What `revert` makes of a `BatchNormAct`: the same state, run by PyTorch on any device."""
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        if isinstance(input, Proxy):
+            return self._record(input, residual)
         z = _BatchNorm.forward(self, input)  # type: ignore[arg-type]
         return _formula.activate(z if residual is None else z + residual, pack(self.activation))
 

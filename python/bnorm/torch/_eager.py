@@ -1,6 +1,6 @@
 """The fast path: plain CPU tensors, straight to the extension."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,8 +12,8 @@ from bnorm import _core
 from bnorm._settings import Settings
 from bnorm.torch import _attach, _formula  # noqa: F401
 
-# running_mean, running_var and num_batches_tracked, each None if the call must leave it out.
-State: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
+# The settings, running_mean, running_var and num_batches_tracked: None if the call leaves it out.
+Call: TypeAlias = tuple[Settings, Tensor | None, Tensor | None, Tensor | None]
 # x, weight, bias and residual; or their gradients.
 Operands: TypeAlias = tuple[Tensor | None, ...]
 
@@ -27,7 +27,7 @@ def empty_output(x: Tensor) -> Tensor:
 
 
 def empty_gradients(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, wanted: tuple[bool, ...] | list[bool]
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, wanted: Sequence[bool]
 ) -> Operands:
     return (
         empty_like(x) if wanted[0] else None,
@@ -37,9 +37,16 @@ def empty_gradients(
     )
 
 
-class BatchNorm(torch.autograd.Function):
-    """On a small batch each Python operation here shows in the time of the whole step."""
+def infer(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, call: Call
+) -> Tensor:
+    settings, mean, var, counter = call
+    y = empty_output(x)
+    _core.forward(settings, x, weight, bias, residual, mean, var, counter, y, False, None)
+    return y
 
+
+class BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -47,11 +54,10 @@ class BatchNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        settings: Settings,
-        state: State,
+        call: Call,
     ) -> Tensor:
+        settings, mean, var, counter = call
         y = empty_output(x)
-        mean, var, counter = state
         saved = _core.forward(
             settings, x, weight, bias, residual, mean, var, counter, y, True, None
         )
@@ -74,12 +80,12 @@ class BatchNorm(torch.autograd.Function):
                 _core.backward(
                     settings, x, weight, bias, residual, saved, dy, dx, dw, db, dr, None, None
                 )
-                return dx, dw, db, dr, None, None
+                return dx, dw, db, dr, None
             except _core.OpaqueTensorError:
                 pass
         statistics = torch.from_numpy(np.frombuffer(saved))
         gradients = _formula.gradients(settings, x, weight, bias, residual, statistics, dy, wanted)
-        return (*gradients, None, None)
+        return (*gradients, None)
 
 
 # Both skip Python wrappers that serve torch.func and other ways to write a Function.

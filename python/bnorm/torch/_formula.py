@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bnorm._core import Error
 from bnorm._settings import ACTIVATION_NAMES, PackedActivation, Settings
 
 
@@ -62,6 +63,10 @@ def normalize(
     running_var: Tensor | None,
 ) -> Tensor:
     """Changes no state."""
+    if settings[1] and x.numel() == x.shape[1]:
+        raise Error("Expected more than 1 value per channel when training")
+    if residual is not None and residual.shape != x.shape:
+        raise Error("residual must have the shape of x")
     standard, _ = _standardize(settings, x, running_mean, running_var)
     return activate(_affine(standard, weight, bias, residual), settings[4]).to(x.dtype)
 

@@ -1,6 +1,6 @@
 """The modules, and the choice of a path for each call."""
 
-from typing import Any, TypeAlias
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -11,11 +11,8 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from bnorm import _core
-from bnorm._settings import IDENTITY, Activation, ActivationName, PackedActivation, Settings, pack
+from bnorm._settings import IDENTITY, Activation, ActivationName, PackedActivation, pack
 from bnorm.torch import _eager, _formula, _ops
-
-# The settings, weight, bias and state of one call.
-Plan: TypeAlias = tuple[Settings, Tensor | None, Tensor | None, _eager.State]
 
 
 class Norm(_NormBase):
@@ -44,7 +41,9 @@ class Norm(_NormBase):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _plan(self, activation: PackedActivation) -> Plan:
+    def _plan(
+        self, activation: PackedActivation
+    ) -> tuple[Tensor | None, Tensor | None, _eager.Call]:
         """Which statistics to use and which to move, by torch.nn's rules."""
         weight: Tensor | None
         bias: Tensor | None
@@ -63,7 +62,7 @@ class Norm(_NormBase):
             momentum, mean, var, counter = 0.0, None, None, None
         elif momentum is None and counter is None:
             momentum = 0.0
-        return (1, training, self.eps, momentum, activation), weight, bias, (mean, var, counter)
+        return weight, bias, ((1, training, self.eps, momentum, activation), mean, var, counter)
 
     def _normalize(
         self, x: Tensor, residual: Tensor | None, activation: PackedActivation
@@ -74,29 +73,27 @@ class Norm(_NormBase):
                 return self._record(x, residual)
             _ops.check_tensors(x)
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
-        settings, weight, bias, state = self._plan(activation)
+        weight, bias, call = self._plan(activation)
         if is_dynamo_compiling():
             transformed = False
         else:
             transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
             if plain and not (transformed or _len_torch_dispatch_stack() or _is_tracing()):
+                run = _eager.record if is_grad_enabled() else _eager.infer
                 try:
-                    if is_grad_enabled():
-                        return _eager.record(x, weight, bias, residual, settings, state)
-                    y = _eager.empty_output(x)
-                    _core.forward(settings, x, weight, bias, residual, *state, y, False, None)
-                    return y
+                    return run(x, weight, bias, residual, call)
                 except _core.OpaqueTensorError:
                     pass
                 except RuntimeError:  # for a sparse tensor, there is a clearer one
                     _ops.check_tensors(x)
                     raise
-        _ops.check_tensors(x, weight, bias, residual, *state)
+        settings, mean, var, counter = call
+        _ops.check_tensors(x, weight, bias, residual, mean, var, counter)
         if not transformed:
-            return _ops.normalize(settings, x, weight, bias, residual, state)
-        y = _formula.normalize(settings, x, weight, bias, residual, state[0], state[1])
-        if settings[1] and any(tensor is not None for tensor in state):
-            _ops.normalize(settings, x.detach(), None, None, None, state)
+            return _ops.normalize(x, weight, bias, residual, call)
+        y = _formula.normalize(settings, x, weight, bias, residual, mean, var)
+        if settings[1] and any(tensor is not None for tensor in (mean, var, counter)):
+            _ops.normalize(x.detach(), None, None, None, call)
         return y
 
     def _record(self, x: Any, residual: Any) -> Any:
@@ -108,6 +105,9 @@ class Norm(_NormBase):
 class Plain(Norm, _BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize(input, None, IDENTITY)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise _core.Error("TorchScript needs torch.nn's modules: call bnorm.torch.revert(model)")
 
 
 class BatchNorm1d(Plain, nn.BatchNorm1d):

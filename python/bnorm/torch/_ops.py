@@ -1,11 +1,14 @@
 """The general path: operators of PyTorch's dispatcher, for `torch.compile`, tracing, the meta
 device and tensor subclasses. They return the new state instead of changing it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
+from torch.library import custom_op
 
 from bnorm import _core
 from bnorm._settings import Settings
@@ -27,7 +30,18 @@ def _present(*tensors: Tensor | None) -> list[Tensor]:
     return [t for t in tensors if t is not None]
 
 
-@torch.library.custom_op("bnorm::forward", mutates_args=(), device_types="cpu")
+def _operator(name: str, arguments: str) -> Callable[[Callable[..., object]], CustomOpDef]:
+    """With its schema spelled out, which PyTorch 2.6 cannot infer from these annotations."""
+    operands = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual"
+    schema = f"({operands}, {arguments}, int activation, float[] numbers) -> Tensor[]"
+    return custom_op(f"bnorm::{name}", mutates_args=(), device_types="cpu", schema=schema)
+
+
+@_operator(
+    "forward",
+    "Tensor? running_mean, Tensor? running_var, Tensor? counter, bool training, float eps, "
+    "float? momentum",
+)
 def _forward(
     x: Tensor,
     weight: Tensor | None,
@@ -63,7 +77,19 @@ def _(x: Tensor, *rest: Any) -> list[Tensor]:
     return [_eager.empty_output(x), saved, *new_state]
 
 
-@torch.library.custom_op("bnorm::backward", mutates_args=(), device_types="cpu")
+@_forward.register_vmap
+def _(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+    """For an ensemble, whose members each have their own state."""
+
+    def member(i: int) -> Any:
+        pairs = zip(arguments, dims, strict=True)
+        return _forward(*(a.select(dim, i) if isinstance(dim, int) else a for a, dim in pairs))
+
+    outputs = [torch.stack(each) for each in zip(*map(member, range(info.batch_size)), strict=True)]
+    return outputs, [0] * len(outputs)
+
+
+@_operator("backward", "Tensor saved, Tensor dy, bool[] wanted, bool training, float eps")
 def _backward(
     x: Tensor,
     weight: Tensor | None,
@@ -133,13 +159,13 @@ def check_tensors(x: Tensor, *others: Tensor | None) -> None:
 
 
 def normalize(
-    settings: Settings,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
-    state: _eager.State,
+    call: _eager.Call,
 ) -> Tensor:
+    settings, state = call[0], call[1:]
     _, training, eps, momentum, (activation, *numbers) = settings
     y: Tensor
     y, _, *new_state = _forward(

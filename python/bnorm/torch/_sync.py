@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from bnorm import _core
-from bnorm._settings import IDENTITY, Settings
+from bnorm._settings import IDENTITY
 from bnorm.torch import _eager, _ops
 from bnorm.torch._modules import Plain, check_any_rank
 
@@ -32,13 +32,13 @@ class _Synchronized(torch.autograd.Function):
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        settings: Settings,
-        state: _eager.State,
+        call: _eager.Call,
         group: dist.ProcessGroup | None,
     ) -> Tensor:
+        settings, mean, var, counter = call
         parts = _gather_moments(x, group)
         y = _eager.empty_output(x)
-        saved = _core.forward(settings, x, weight, bias, None, *state, y, True, parts)
+        saved = _core.forward(settings, x, weight, bias, None, mean, var, counter, y, True, parts)
         total = memoryview(parts).cast("Q")[0]  # the count in the first merged record
         ctx.call = settings, saved, bias, total, group
         ctx.save_for_backward(x, weight)
@@ -58,7 +58,7 @@ class _Synchronized(torch.autograd.Function):
         dist.all_reduce(torch.frombuffer(sums, dtype=torch.float64), group=group)
         if dx is not None:
             _core.backward(*operands, dx, None, None, None, sums, total)
-        return dx, dweight, dbias, None, None, None
+        return dx, dweight, dbias, None, None
 
 
 class SyncBatchNorm(Plain):
@@ -102,10 +102,10 @@ class SyncBatchNorm(Plain):
         self._check_input_dim(x)
         if x.shape[1] != self.num_features:  # a collective of unequal sizes can abort them all
             raise _core.Error(f"x has {x.shape[1]} channels, not {self.num_features}")
-        settings, weight, bias, state = self._plan(IDENTITY)
-        _ops.check_tensors(x, weight, bias, *state)
+        weight, bias, call = self._plan(IDENTITY)
+        _ops.check_tensors(x, weight, bias, *call[1:])
         x = x.as_subclass(Tensor).resolve_neg()
-        y: Tensor = _Synchronized.apply(x, weight, bias, settings, state, self.process_group)
+        y: Tensor = _Synchronized.apply(x, weight, bias, call, self.process_group)
         return y
 
     @classmethod
