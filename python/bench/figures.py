@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="of the random shapes")
     seed = parser.parse_args().seed
-    before, rest = PAGE.read_text().split(BEGIN)
+    before, rest = PAGE.read_text(encoding="utf-8").split(BEGIN)
     after = rest.split(END)[1]
     settle_allocator()
     inputs = cases.random_inputs(seed)
@@ -129,7 +129,7 @@ def main() -> None:
     parts += variants(inputs[2::3][:5]) + numpy(inputs) + whole_network()
     figures = "\n\n".join(parts)
     print(figures)
-    PAGE.write_text(f"{before}{BEGIN}\n\n{figures}\n\n{END}{after}")
+    PAGE.write_text(f"{before}{BEGIN}\n\n{figures}\n\n{END}{after}", encoding="utf-8")
 
 
 if __name__ == "__main__":
