@@ -150,8 +150,13 @@ static element element_at(const channel *c, size_t i) {
     e.a = 1 + fabs(e.xhat);
     e.z_bound = c->u * (fabs(c->weight) * e.a + fabs(c->bias) + fabs(residual));
     double largest = formats[c->fixture->layer.param_dtype].largest;
-    if (residual != 0 && isfinite(xhat) && fabsl(xhat * c->weight + c->bias) > largest) {
-        e.z_bound = INFINITY; /* bn(x) is a result too, and out of range */
+    /* bn(x) and z are results too. Out of range, neither a residual nor a slope brings them back.
+     */
+    bool overflows =
+        (residual != 0 && fabsl(xhat * c->weight + c->bias) > largest) ||
+        (c->fixture->layer.activation == BNORM_LEAKY_RELU && -e.z > largest && isfinite(residual));
+    if (overflows && isfinite(xhat)) {
+        e.z_bound = INFINITY;
     } else if (!isfinite(xhat) || !isfinite(residual)) {
         e.z_bound = 0;
     } else if (!is_training(c->fixture->trial.method) && fabsl(deviation) > largest) {

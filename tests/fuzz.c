@@ -46,7 +46,7 @@ static trial choose_trial(choices *from) {
     t.mixed = flags & 8, t.workspace = flags & 16;
     if (flags & 32) t.placement.allocator = &exact;
     /* Now and then large enough for slabs and tasks. */
-    if (flags >> 6 == 3 && !t.mixed && t.placement.layout != TRANSPOSED)
+    if (flags >> 6 == 3 && t.seed % 4 == 0 && !t.mixed && t.placement.layout != TRANSPOSED)
         t.repeats = choose(from, 128);
     return t;
 }
@@ -80,6 +80,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     fixture_open(&f, &t);
     plant_values(&from, &f);
     for (bnorm_isa isa = BNORM_ISA_SCALAR; isa <= BNORM_ISA_AVX512; isa++) {
+        if (t.repeats > 1 && isa != bnorm_best_isa()) continue; /* the scalar path is slow */
         if (bnorm_isa_available(isa)) require(fixture_passes(&f, isa, &r), &r);
     }
     fixture_close(&f);

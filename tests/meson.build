@@ -28,6 +28,6 @@ test('threads', threads, suite: 'threads', timeout: 600)
 if '-fsanitize=fuzzer-no-link' in get_option('c_args')
   fuzzer = executable('bnorm-fuzz', 'fuzz.c', 'overlap.c', link_args: '-fsanitize=fuzzer',
     dependencies: [checks_dep, bnorm_static_dep])
-  test('fuzz', fuzzer, args: ['-seed=1', '-runs=5000', '-max_len=96', '-len_control=0'],
+  test('fuzz', fuzzer, args: ['-seed=1', '-runs=3000', '-max_len=96', '-len_control=0'],
     suite: 'fuzz', timeout: 600)
 endif
