@@ -25,7 +25,7 @@ static bnorm_terms statistics_of(const bnorm_step *step) {
 /* A transcendental's gradient costs more than storing it, so it is computed once, into dresidual or
  * else dx. That rounds nothing unless the tensors have 16 bits. */
 static bool should_keep_gradient(const bnorm_job *job) {
-    return job->layer->activation >= BNORM_SIGMOID && bnorm_dtype_size(job->shape.dtype) > 2 &&
+    return bnorm_is_smooth(job->layer->activation) && bnorm_dtype_size(job->shape.dtype) > 2 &&
            job->tensors[BNORM_OUTPUT].data;
 }
 

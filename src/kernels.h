@@ -19,6 +19,11 @@ static inline bnorm_dtype bnorm_param_dtype(bnorm_dtype dtype) {
     return dtype == BNORM_F64 ? BNORM_F64 : BNORM_F32;
 }
 
+/* Those that take an exponential. */
+static inline bool bnorm_is_smooth(bnorm_activation activation) {
+    return activation >= BNORM_SIGMOID;
+}
+
 /* The tensors of a call. OUTPUT is y in forward and dx in backward. */
 typedef enum bnorm_role {
     BNORM_X,

@@ -119,6 +119,14 @@ static size_t even_group(size_t channels, size_t most) {
     return min_size(most, round_up(even, 4 * (size_t)BNORM_MAX_LANES));
 }
 
+/* A smooth activation costs as much for the end of a plane as for several whole vectors. */
+static bool prefers_columns(const bnorm_job *job, bool sums) {
+    const bnorm_shape *shape = &job->shape;
+    if (shape->inner > SHORT_PLANE) return false;
+    return shape->inner * shape->inner / ROW_REPAYS <= shape->outer ||
+           (!sums && bnorm_is_smooth(job->layer->activation));
+}
+
 static void plan_columns(bnorm_plan *plan, const bnorm_shape *shape, bool dense) {
     const size_t width = shape->channels * shape->inner, columns = most_columns(shape->outer);
     if (dense) plan->fold = choose_fold(shape->outer, width);
@@ -168,8 +176,7 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     bnorm_plan *plan = &job->plan;
     plan->sum_band = choose_sum_band(job);
     plan->fold = 1;
-    plan->by_columns = common.dense_rows && shape->inner <= SHORT_PLANE &&
-                       shape->inner * shape->inner / ROW_REPAYS <= shape->outer;
+    plan->by_columns = common.dense_rows && prefers_columns(job, sums);
     /* Streamed rows do not share the loads of their factors, which 16-bit columns cannot afford. */
     plan->stream = traffic > SHARED_CACHE_BYTES && !(plan->by_columns && size == 2);
     if (plan->by_columns)

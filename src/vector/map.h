@@ -26,13 +26,17 @@ ALWAYS_INLINE void map_step(settings with, cursor row, span where, const factors
     EACH_VECTOR(v, where) d[v] = splat(0);
     if (with.features & (WITH_SLOPE | ACTIVATED)) deviations(row, where, f, d);
     gradients(with, row, where, f, d, g);
-    if (with.features & WITH_SLOPE)
-        EACH_VECTOR(v, where)
-            result[v] =
-                multiply_add(g[v], f->scale[v], multiply_add(d[v], f->slope[v], f->offset[v]));
-    else
-        EACH_VECTOR(v, where) result[v] = multiply(g[v], f->scale[v]);
-    if (with.features & TO_OUTPUT) store_at(row, BNORM_OUTPUT, where, result, stream);
+    if (with.features & TO_OUTPUT) {
+        vec scale[UNROLL];
+        get_factor(f, SCALE, where, scale);
+        if (with.features & WITH_SLOPE) {
+            linear(f, SLOPE, OFFSET, where, d, result);
+            EACH_VECTOR(v, where) result[v] = multiply_add(g[v], scale[v], result[v]);
+        } else {
+            EACH_VECTOR(v, where) result[v] = multiply(g[v], scale[v]);
+        }
+        store_at(row, BNORM_OUTPUT, where, result, stream);
+    }
     if (with.features & TO_DRESIDUAL) store_at(row, BNORM_DRESIDUAL, where, g, false);
 }
 
@@ -139,7 +143,7 @@ enum {
 MAP_VARIANT(map_forward, FORWARD)
 MAP_VARIANT(map_forward_relu, FORWARD | WITH_RELU)
 MAP_VARIANT(map_forward_residual_relu, FORWARD | RESIDUAL_RELU)
-MAP_VARIANT(map_any_forward, FORWARD | (tile->features & (WITH_RESIDUAL | ACTIVATED)))
+MAP_VARIANT(map_any_forward, FORWARD | VARIABLE | (tile->features & (WITH_RESIDUAL | ACTIVATED)))
 MAP_VARIANT(map_frozen, FROZEN)
 MAP_VARIANT(map_training, TRAINING)
 MAP_VARIANT(map_training_relu, TRAINING | WITH_RELU)

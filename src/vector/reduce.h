@@ -28,7 +28,9 @@ ALWAYS_INLINE void reduce_step(settings with, cursor row, span where, const fact
     if (where.count < LANES) d[0] = keep_first(d[0], where.count);
     if (with.features & BACKWARD) {
         gradients(with, row, where, f, d, g);
-        EACH_VECTOR(v, where) d[v] = multiply(d[v], f->invstd[v]);
+        vec invstd[UNROLL];
+        get_factor(f, INVSTD, where, invstd);
+        EACH_VECTOR(v, where) d[v] = multiply(d[v], invstd[v]);
     } else {
         EACH_VECTOR(v, where) g[v] = d[v];
     }

@@ -114,31 +114,33 @@ ALWAYS_INLINE void store_columns(real *to, span where, const vec *values) {
     EACH_PAIR(v, where) store_pair_of_reals(to + v * LANES, values + v);
 }
 
+/* Those of a span of columns, or of one plane. With constant features they are held in registers,
+ * and the compiler drops the unused ones; otherwise each is loaded where it is used. */
 typedef struct factors {
-    vec centre[UNROLL], scale[UNROLL], shift[UNROLL], invstd[UNROLL];
-    vec slope[UNROLL], offset[UNROLL], threshold[UNROLL];
+    factor_arrays arrays;
+    bool for_plane, held;
+    vec values[THRESHOLD + 1][UNROLL];
 } factors;
 
-ALWAYS_INLINE void load_factor(const real *from, span where, bool for_plane, vec *values) {
-    if (for_plane)
-        EACH(v) values[v] = splat(*from);
+ALWAYS_INLINE void get_factor(const factors *f, int which, span where, vec *values) {
+    if (f->held)
+        EACH_VECTOR(v, where) values[v] = f->values[which][v];
+    else if (f->for_plane)
+        EACH_VECTOR(v, where) values[v] = splat(*factor(f->arrays, which));
     else
-        load_columns(from, where, values);
+        load_columns(factor(f->arrays, which), where, values);
 }
 
-/* Those of a span of columns, or of one plane. The compiler drops the ones that go unused; where it
- * cannot tell, the centre stands in for those that may not exist. */
 ALWAYS_INLINE void load_factors(unsigned features, factor_arrays arrays, span where, bool for_plane,
                                 factors *f) {
-    const bool backward = features & BACKWARD;
-    load_factor(factor(arrays, CENTRE), where, for_plane, f->centre);
-    load_factor(factor(arrays, SCALE), where, for_plane, f->scale);
-    load_factor(factor(arrays, SHIFT), where, for_plane, f->shift);
-    load_factor(factor(arrays, backward ? INVSTD : CENTRE), where, for_plane, f->invstd);
-    load_factor(factor(arrays, backward ? SLOPE : CENTRE), where, for_plane, f->slope);
-    load_factor(factor(arrays, backward ? OFFSET : CENTRE), where, for_plane, f->offset);
-    load_factor(factor(arrays, features & WITH_THRESHOLD ? THRESHOLD : CENTRE), where, for_plane,
-                f->threshold);
+    f->arrays = arrays;
+    f->for_plane = for_plane;
+    f->held = false;
+    if (features & VARIABLE) return;
+    const int last = features & BACKWARD ? OFFSET : SHIFT;
+    UNROLLED for (int which = 0; which <= last; which++)
+        get_factor(f, which, where, f->values[which]);
+    f->held = true;
 }
 
 ALWAYS_INLINE void load_plane_factors(unsigned features, factor_arrays arrays, size_t channel,
@@ -148,14 +150,25 @@ ALWAYS_INLINE void load_plane_factors(unsigned features, factor_arrays arrays, s
 }
 
 ALWAYS_INLINE void deviations(cursor row, span where, const factors *f, vec *d) {
+    vec centre[UNROLL];
+    get_factor(f, CENTRE, where, centre);
     load_at(row, BNORM_X, where, d);
-    EACH_VECTOR(v, where) d[v] = subtract(d[v], f->centre[v]);
+    EACH_VECTOR(v, where) d[v] = subtract(d[v], centre[v]);
+}
+
+/* d*slope + intercept, for two of the factors. */
+ALWAYS_INLINE void linear(const factors *f, int slope, int intercept, span where, const vec *d,
+                          vec *result) {
+    vec by[UNROLL];
+    get_factor(f, slope, where, by);
+    get_factor(f, intercept, where, result);
+    EACH_VECTOR(v, where) result[v] = multiply_add(d[v], by[v], result[v]);
 }
 
 /* Backward repeats exactly this arithmetic, so it lands on the same side of a kink. */
 ALWAYS_INLINE void before_activation(settings with, cursor row, span where, const factors *f,
                                      const vec *d, vec *z) {
-    EACH_VECTOR(v, where) z[v] = multiply_add(d[v], f->scale[v], f->shift[v]);
+    linear(f, SCALE, SHIFT, where, d, z);
     if (!(with.features & WITH_RESIDUAL)) return;
     vec residual[UNROLL];
     load_at(row, BNORM_RESIDUAL, where, residual);
@@ -176,9 +189,11 @@ ALWAYS_INLINE void outputs(settings with, cursor row, span where, const factors 
         fill_up(y, where, all);
         activate(with.kind, all);
         EACH_VECTOR(v, where) y[v] = all[v];
-    } else if (with.features & WITH_THRESHOLD)
-        EACH_VECTOR(v, where) y[v] = at_least(y[v], f->threshold[v]);
-    else if (with.features & WITH_CLAMP)
+    } else if (with.features & WITH_THRESHOLD) {
+        vec threshold[UNROLL];
+        get_factor(f, THRESHOLD, where, threshold);
+        EACH_VECTOR(v, where) y[v] = at_least(y[v], threshold[v]);
+    } else if (with.features & WITH_CLAMP)
         EACH_VECTOR(v, where) y[v] = clamp(y[v], with.low, with.high);
     else if (with.features & WITH_LEAK)
         EACH_VECTOR(v, where) y[v] = leaky(y[v], with.leak);
@@ -201,9 +216,11 @@ ALWAYS_INLINE void gradients(settings with, cursor row, span where, const factor
         fill_up(g, where, all_g);
         pass_gradient(with.kind, all_z, all_g);
         EACH_VECTOR(v, where) g[v] = all_g[v];
-    } else if (with.features & WITH_THRESHOLD)
-        EACH_VECTOR(v, where) g[v] = threshold_gradient(z[v], f->threshold[v], g[v]);
-    else if (with.features & WITH_CLAMP)
+    } else if (with.features & WITH_THRESHOLD) {
+        vec threshold[UNROLL];
+        get_factor(f, THRESHOLD, where, threshold);
+        EACH_VECTOR(v, where) g[v] = threshold_gradient(z[v], threshold[v], g[v]);
+    } else if (with.features & WITH_CLAMP)
         EACH_VECTOR(v, where) g[v] = clamp_gradient(z[v], with.low, with.high, g[v]);
     else if (with.features & WITH_LEAK)
         EACH_VECTOR(v, where) g[v] = leaky_gradient(z[v], with.leak, g[v]);
