@@ -147,9 +147,10 @@ static void plan_planes(bnorm_plan *plan, const bnorm_shape *shape, size_t size,
 }
 
 /* It goes by the most inputs that such a call can read, so that asking for fewer gradients does not
- * change the others. */
-static size_t choose_sum_band(const bnorm_job *job) {
+ * change the others. In the core's cache, 16-bit data waits for arithmetic and not for streams. */
+static size_t choose_sum_band(const bnorm_job *job, size_t bytes) {
     if (!job->tensors[BNORM_DY].data) return READ_STREAMS;
+    if (bnorm_dtype_size(job->shape.dtype) == 2 && bytes <= GROUP_BYTES) return READ_STREAMS;
     return divide_up(READ_STREAMS, job->tensors[BNORM_RESIDUAL].data ? 3 : 2);
 }
 
@@ -174,7 +175,7 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     const size_t bytes = shape->outer * shape->channels * shape->inner * size;
     const size_t traffic = min_size(bytes, SIZE_MAX / BNORM_ROLES) * common.tensors;
     bnorm_plan *plan = &job->plan;
-    plan->sum_band = choose_sum_band(job);
+    plan->sum_band = choose_sum_band(job, bytes);
     plan->fold = 1;
     plan->by_columns = common.dense_rows && prefers_columns(job, sums);
     /* Streamed rows do not share the loads of their factors, which 16-bit columns cannot afford. */
