@@ -17,6 +17,9 @@ enum {
     MANY_TASKS = 16,
 };
 
+/* The tasks' scratch takes at most this part of a tensor, or this much. */
+enum { SCRATCH_DIVISOR = 16, FREE_SCRATCH_BYTES = 2 << 20 };
+
 /* The sizes of tiles, and the shapes that they suit. */
 enum {
     COLUMNS = 1024,
@@ -33,6 +36,10 @@ enum {
     READ_STREAMS = 8, /* that a core fetches at full speed, over all inputs */
     FAR_BAND = 2,     /* rows written side by side beyond the core's cache */
 };
+
+static size_t tensor_bytes(const bnorm_shape *shape) {
+    return shape->outer * shape->channels * shape->inner * bnorm_dtype_size(shape->dtype);
+}
 
 /* What all of a job's tensors have in common. */
 typedef struct layout {
@@ -97,13 +104,22 @@ static size_t choose_slabs(const bnorm_shape *shape, const bnorm_plan *plan) {
     return most_slabs(plan->by_columns ? shape->outer : values, values * plan->group * size);
 }
 
+static size_t scratch_allowance(size_t bytes) {
+    return max_size(FREE_SCRATCH_BYTES, bytes / SCRATCH_DIVISOR);
+}
+
+static size_t task_bytes(const bnorm_plan *plan, const bnorm_shape *shape) {
+    return bnorm_pass_bytes(plan) + bnorm_kernel_bytes(plan, shape);
+}
+
 /* Sums are cut as the shape says, whatever the number of tasks. Without sums, any cut will do. */
 static void share_out(bnorm_plan *plan, const bnorm_shape *shape, size_t threads, size_t traffic,
                       bool sums) {
     plan->slabs = sums ? choose_slabs(shape, plan) : 1;
     /* Sums by slabs call the threads twice. */
-    const size_t tasks = plan->tasks = most_tasks(threads, plan->slabs > 1 ? traffic / 2 : traffic);
+    size_t tasks = plan->tasks = most_tasks(threads, plan->slabs > 1 ? traffic / 2 : traffic);
     if (tasks == 1) return;
+    tasks = min_size(tasks, scratch_allowance(tensor_bytes(shape)) / task_bytes(plan, shape));
     const size_t by_channels = plan->fold > 1 ? 1 : most_channel_tasks(shape);
     if (!sums && by_channels < 4 * tasks)
         plan->slabs = min_size(tasks, max_size(shape->outer, plan->by_columns ? 1 : shape->inner));
@@ -172,7 +188,7 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     }
 
     const size_t size = bnorm_dtype_size(shape->dtype);
-    const size_t bytes = shape->outer * shape->channels * shape->inner * size;
+    const size_t bytes = tensor_bytes(shape);
     const size_t traffic = min_size(bytes, SIZE_MAX / BNORM_ROLES) * common.tensors;
     bnorm_plan *plan = &job->plan;
     plan->sum_band = choose_sum_band(job, bytes);
@@ -186,10 +202,10 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
         plan_planes(plan, shape, size, sums);
 
     plan->map_band = choose_map_band(plan, shape, traffic);
-    share_out(plan, shape, threads, traffic, sums);
     plan->channel_pitch = bnorm_pitch(plan->group);
     plan->column_pitch = plan->by_columns ? bnorm_pitch(plan->group * shape->inner * plan->fold)
                                           : plan->channel_pitch;
+    share_out(plan, shape, threads, traffic, sums);
 }
 
 size_t bnorm_pass_bytes(const bnorm_plan *plan) {
@@ -210,13 +226,14 @@ size_t bnorm_scratch_bytes(const bnorm_plan *plan, const bnorm_shape *shape) {
 }
 
 size_t bnorm_scratch_bound(const bnorm_shape *shape, size_t threads) {
-    const size_t values = shape->outer * shape->inner, elements = values * shape->channels;
-    const size_t bytes = elements * bnorm_dtype_size(shape->dtype);
-    const bnorm_plan largest = {
-        .fold = 2,
-        .slabs = most_slabs(values, bytes),
-        .tasks = most_tasks(threads, min_size(bytes, SIZE_MAX / BNORM_ROLES) * BNORM_ROLES),
-        .channel_pitch = bnorm_pitch(min_size(shape->channels, most_columns(shape->outer))),
-        .column_pitch = bnorm_pitch(min_size(elements, most_columns(shape->outer)))};
-    return bnorm_scratch_bytes(&largest, shape);
+    const size_t values = shape->outer * shape->inner, bytes = tensor_bytes(shape);
+    const size_t columns = most_columns(shape->outer);
+    const bnorm_plan largest = {.by_columns = true,
+                                .fold = shape->channels <= COLUMNS / 2 ? 2 : 1,
+                                .channel_pitch = bnorm_pitch(min_size(shape->channels, columns)),
+                                .column_pitch =
+                                    bnorm_pitch(min_size(values * shape->channels, columns))};
+    const size_t tasks = most_tasks(threads, min_size(bytes, SIZE_MAX / BNORM_ROLES) * BNORM_ROLES);
+    return min_size(tasks * task_bytes(&largest, shape), scratch_allowance(bytes)) +
+           (most_slabs(values, bytes) - 1) * bnorm_pass_bytes(&largest) + BNORM_LINE_BYTES;
 }

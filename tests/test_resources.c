@@ -119,11 +119,11 @@ Test(resources, a_failed_malloc_is_a_clean_error_and_one_is_enough) {
 Test(resources, scratch_is_a_small_fraction_of_a_large_tensor) {
     static const size_t shapes[][3] = {{32768, 1024, 1}, {100352, 64, 1}, {32, 256, 3136},
                                        {1 << 24, 3, 1},  {1, 1, 1 << 26}, {16, 1 << 22, 1},
-                                       {512, 2048, 49}};
+                                       {512, 2048, 49},  {4096, 4096, 1}};
     for (size_t i = 0; i < COUNT(shapes); i++) {
         bnorm_shape shape = {BNORM_F32, shapes[i][0], shapes[i][1], shapes[i][2]};
         size_t bytes = shape.outer * shape.channels * shape.inner * sizeof(float);
-        size_t scratch = bnorm_workspace_size(&shape, 4);
+        size_t scratch = bnorm_workspace_size(&shape, 64);
         cr_expect(scratch > 0 && scratch <= bytes / 10, "shape %zu takes %zu of %zu bytes", i,
                   scratch, bytes);
     }
