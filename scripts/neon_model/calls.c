@@ -41,7 +41,7 @@ int main(int argc, char **argv) {
     for (bnorm_dtype dtype = BNORM_F32; argc == 2 && dtype <= BNORM_BF16; dtype++) {
         if (strcmp(argv[1], names[dtype]) != 0) continue;
         call_kernels("rows", (bnorm_shape){dtype, VALUES / CHANNELS, CHANNELS, 1});
-        call_kernels("planes", (bnorm_shape){dtype, 2, 4, VALUES / 8});
+        call_kernels("planes", (bnorm_shape){dtype, 8, 4, VALUES / 32});
         return EXIT_SUCCESS;
     }
     return EXIT_FAILURE;

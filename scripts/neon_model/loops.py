@@ -1,4 +1,4 @@
-"""Finds the loop in which each call of a traced AArch64 program runs most instructions."""
+"""Finds the innermost loop in which each call of a traced AArch64 program runs most instructions."""
 
 import re
 import subprocess
@@ -36,19 +36,26 @@ def executed(log: str, code: dict[int, str]) -> Iterator[int]:
             yield address
 
 
-def hottest_loop(trace: list[int]) -> tuple[tuple[int, ...], float]:
-    """A turn of an innermost loop is a stretch that comes back to its start with no repeat."""
-    weights: Counter[tuple[int, ...]] = Counter()
+def turns_of(trace: list[int]) -> Iterator[tuple[int, ...]]:
+    """The stretches that come back to their start with no repeat, from their lowest address on."""
     seen: dict[int, int] = {}
     for index, address in enumerate(trace):
         if address in seen:
             turn = trace[seen[address] : index]
             head = turn.index(min(turn))
-            weights[(*turn[head:], *turn[:head])] += len(turn)
+            yield (*turn[head:], *turn[:head])
             seen.clear()
         seen[address] = index
-    loop, weight = weights.most_common(1)[0]
-    return loop, weight / len(trace)
+
+
+def hottest_loop(trace: list[int]) -> tuple[tuple[int, ...], float]:
+    turns, runs = {turn: set(turn) for turn in turns_of(trace)}, Counter(trace)
+    shares = {
+        turn: sum(runs[address] for address in turn) / len(trace)
+        for turn, addresses in turns.items()
+        if not any(inner < addresses for inner in turns.values())
+    }
+    return max(shares.items(), key=lambda item: item[1])
 
 
 def find_loops(program: Path, dtype: str) -> list[Loop]:

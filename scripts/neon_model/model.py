@@ -11,7 +11,9 @@ from loops import Loop, find_loops, output_of
 CPUS = ("cortex-a53", "cortex-a57", "neoverse-n1")
 TURNS = 200
 TARGET = 1.3
+HELD_TO_TARGET = ("f32", "neoverse-n1")  # docs/building.md says why the others miss it
 
+# Vector moves count: NEON's multiply-add overwrites its addend, so a factor has to be copied.
 VECTOR_WORK = re.compile(r"(ld|st)\w+ [qd{]|(?!dup )\w+ v\d")
 SPILL = re.compile(r"(ld|st)\w+ .*\[(sp|x29)\b")
 SCALAR_CODE = re.compile(r"f\w+ [hsd]\d|bl |blr ")
@@ -53,6 +55,8 @@ def main() -> None:
         for cpu in CPUS:
             cycles, bound = cycles_and_bound(cpu, loop)
             cells.append(f"{cycles:.1f} / {bound:.1f} = {cycles / bound:.2f}")
+            if (options.dtype, cpu) == HELD_TO_TARGET and cycles > TARGET * bound:
+                faults.append(f"{name}: over {TARGET} times the bound on {cpu}")
         print(f"| {loop.kernel} | {loop.layout} | {loop.share:.0%} | {' | '.join(cells)} |")
         for fault, pattern in ("a spill", SPILL), ("scalar code", SCALAR_CODE):
             faults += [f"{name}: {fault}: {i}" for i in loop.instructions if pattern.match(i)]
