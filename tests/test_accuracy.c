@@ -51,7 +51,7 @@ Test(accuracy, patterns_bf16) { require_patterns(BNORM_BF16); }
 static void require_long_channels(void (*fill)(fixture *, size_t channel, size_t count)) {
     static const recipe plain = {.spread = 1};
     static const size_t shapes[][3] = {{8191, 32, 1}, {30011, 7, 1}, {1499, 14, 9}, {1, 14, 16381}};
-    for (size_t i = 0; i < COUNT(shapes); i++) {
+    for (size_t i = 0; i < COUNT(shapes); i += scaled(1, 3)) {
         bnorm_shape shape = {BNORM_F32, shapes[i][0], shapes[i][1], shapes[i][2]};
         fixture f;
         fixture_open(&f, &(trial){.shape = shape, .recipe = &plain, .eps = 1e-20});
@@ -108,8 +108,8 @@ Test(accuracy, sums_and_coefficients_beyond_f32) {
             recipe r = {.offset = seed % 3 ? spreads[s] : 0, .spread = spreads[s]};
             r.weight = r.bias = sizes[i % COUNT(sizes)];
             r.gradient = sizes[i / COUNT(sizes) % COUNT(sizes)];
-            trial t = {
-                .recipe = &r, .difficulty = EXTREME, .seed = seed++, .in_place = seed % 5 == 0};
+            trial t = {.recipe = &r, .difficulty = EXTREME, .seed = seed++};
+            t.in_place = seed % 5 == 0;
             t.eps = epsilons[i / COUNT(sizes) / COUNT(sizes)];
             for (unsigned k = 0; k < 4; k++) {
                 t.shape = shape_as(k % 2, BNORM_F32, 70, 2);
