@@ -1,4 +1,4 @@
-"""Finds the innermost loop in which each call of a traced AArch64 program runs most instructions."""
+"""Finds the hottest innermost loop of each call in a traced AArch64 program."""
 
 import re
 import subprocess
