@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 
 Call: TypeAlias = Callable[[], object]
+LEAST_ROUNDS = 5
 
 
 def settle_allocator() -> None:
@@ -23,7 +24,7 @@ def _seconds(call: Call, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def race(calls: Iterable[Call], budget: float, least_rounds: int = 5) -> list[float]:
+def race(calls: Iterable[Call], budget: float) -> list[float]:
     """The median seconds of each call. They take turns, so that all meet the same disturbances."""
     calls = list(calls)
     for call in calls:
@@ -31,6 +32,6 @@ def race(calls: Iterable[Call], budget: float, least_rounds: int = 5) -> list[fl
     repeats = [max(1, int(2e-3 / _seconds(call, 1))) for call in calls]
     rounds: list[list[float]] = []
     end = time.perf_counter() + budget
-    while len(rounds) < least_rounds or time.perf_counter() < end:
+    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
         rounds.append([_seconds(call, n) for call, n in zip(calls, repeats, strict=True)])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -45,7 +45,7 @@ def measure(case: Input, mode: str, fusion: str) -> Result:
         calls = cases.module_calls(case, mode, fusion)
     source, target = torch.ones(2, math.prod(case.shape), dtype=case.dtype)
     with torch.set_grad_enabled(mode != "eval"):
-        ours, theirs, copy = race([*calls, lambda: target.copy_(source)], 0, least_rounds=3)
+        ours, theirs, copy = race([*calls, lambda: target.copy_(source)], budget=0)
     tensors = TRAFFIC[mode.split("_")[0]] + ("residual" in fusion) * (1 if mode == "eval" else 3)
     name = f"{mode} {fusion} {str(case.dtype).removeprefix('torch.')} {case}"
     return Result(name, source.nbytes, ours, theirs / ours, ours / (copy * tensors / 2))
