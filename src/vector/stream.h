@@ -88,7 +88,7 @@ static void stream(const grid *tile) {
     piece.planes = min_size(tile->planes, 1);
     const size_t count = tile->rows * max_size(tile->planes, 1);
     const size_t apart = divide_up(count, STRETCHES);
-    seam seams[STRETCHES] = {{NULL}};
+    seam seams[STRETCHES] = {0};
     for (size_t first = 0; first < apart; first++) {
         stretch stretches[STRETCHES];
         size_t taken = 0;
