@@ -11,6 +11,7 @@ harness = static_library('harness',
   include_directories: '../examples', dependencies: bench_deps, link_whole: limit)
 
 executable('bnorm-bench', 'main.cpp', link_with: harness, dependencies: bench_deps)
+executable('bnorm-online', 'online.cpp', 'race.cpp', dependencies: bench_deps)
 
 peers = get_option('peers')
 if peers != ''

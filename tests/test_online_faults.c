@@ -64,6 +64,7 @@ static void require_error(stream *s, unsigned which, bnorm_status expected, cons
 
 static void *nudged(const void *pointer) { return (char *)pointer + 1; }
 
+/* NOLINTBEGIN(clang-analyzer-optin.core.EnumCastOutOfRange): that is the input under test */
 Test(online_errors, a_wrong_layer) {
     for (size_t v = 0; v < ONLINE_METHODS; v++) {
         REFUSED(v, ALL, BNORM_ERROR_METHOD, s.layer.method = (bnorm_online_method)ONLINE_METHODS);
@@ -156,6 +157,7 @@ Test(online_errors, null_structs_and_invalid_sizes) {
     for (bnorm_status status = BNORM_ERROR_UNTRAINED; status <= BNORM_ERROR_METHOD; status++)
         cr_expect_str_neq(bnorm_status_string(status), bnorm_status_string((bnorm_status)-1000));
 }
+/* NOLINTEND(clang-analyzer-optin.core.EnumCastOutOfRange) */
 
 /* ---- Sizes ----------------------------------------------------------------------------------- */
 
@@ -213,7 +215,7 @@ static void require_state_kept(const stream_trial *t, bnorm_isa isa, fault f) {
         REQUIRE_OK(forward(step ? &clean : &s));
         REQUIRE_OK(backward(step ? &clean : &s));
     }
-    double before[12];
+    double before[12] = {0};
     for (size_t row = 0; row < stream_state_rows(&s); row++)
         before[row] = stream_state(&s, row, BAD_CHANNEL);
     store_number(t->shape.dtype, s.tensors[f.tensor].data, BAD_CHANNEL * t->shape.inner, f.value);
