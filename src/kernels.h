@@ -40,7 +40,7 @@ typedef struct bnorm_view {
 } bnorm_view;
 
 /* How a tensor is walked and cut. Whatever decides the order of a sum (by_columns, fold, seed,
- * sum_band and slabs) follows from shape and strides alone, which is what makes the bits
+ * sum_band and slabs) follows from shape, strides and fusion alone, which is what makes the bits
  * repeatable. */
 typedef struct bnorm_plan {
     bool by_columns; /* vectors run along whole rows of channels*inner, not along one plane */

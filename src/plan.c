@@ -136,11 +136,11 @@ static size_t even_group(size_t channels, size_t most) {
 }
 
 /* A smooth activation costs as much for the end of a plane as for several whole vectors. */
-static bool prefers_columns(const bnorm_job *job, bool sums) {
+static bool prefers_columns(const bnorm_job *job) {
     const bnorm_shape *shape = &job->shape;
     if (shape->inner > SHORT_PLANE) return false;
     return shape->inner * shape->inner / ROW_REPAYS <= shape->outer ||
-           (!sums && bnorm_is_smooth(job->layer->activation));
+           bnorm_is_smooth(job->layer->activation);
 }
 
 static void plan_columns(bnorm_plan *plan, const bnorm_shape *shape, bool dense) {
@@ -193,7 +193,7 @@ void bnorm_make_plan(bnorm_job *job, size_t threads, bool sums) {
     bnorm_plan *plan = &job->plan;
     plan->sum_band = choose_sum_band(job, bytes);
     plan->fold = 1;
-    plan->by_columns = common.dense_rows && prefers_columns(job, sums);
+    plan->by_columns = common.dense_rows && prefers_columns(job);
     /* Streamed rows do not share the loads of their factors, which 16-bit columns cannot afford. */
     plan->stream = traffic > SHARED_CACHE_BYTES && !(plan->by_columns && size == 2);
     if (plan->by_columns)

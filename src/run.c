@@ -3,7 +3,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { STACK_SCRATCH_BYTES = 23 << 10 };
+/* Enough for 256 channels of f32, and a whole call stays under 32 KiB. */
+enum { STACK_SCRATCH_BYTES = 20 << 10 };
 
 typedef struct schedule {
     const bnorm_job *job;
