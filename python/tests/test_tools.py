@@ -32,6 +32,9 @@ BUFFERS = [
     ("running_var", (3,), torch.float32),
     ("num_batches_tracked", (), torch.int64),
 ]
+needs_jit = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="PyTorch has no TorchScript"
+)
 
 
 def models(dtype=torch.float64):
@@ -171,8 +174,8 @@ def test_the_meta_device():
     [
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
-        lambda model, x: torch.jit.trace(model, x),
-        lambda model, x: torch.jit.script(revert(model)),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_jit),
+        pytest.param(lambda model, x: torch.jit.script(revert(model)), marks=needs_jit),
     ],
     ids=["fx", "export", "trace", "script"],
 )
@@ -184,6 +187,7 @@ def test_graph_capture(capture):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_jit
 def test_script_says_to_revert():
     with pytest.raises(bnorm.Error, match="revert"):
         torch.jit.script(convert(convnet()))
