@@ -34,10 +34,10 @@ struct Size {
 };
 constexpr std::array sizes = {
     Size{"one sample, 256", 1, 1, 256, 1},       Size{"256x1024", 256, 256, 1024, 1},
-    Size{"4096x512", 4096, 4096, 512, 1},        Size{"NCHW 32x512x7x7", 32, 32, 512, 49},
-    Size{"NHWC 32x7x7x512", 32, 1568, 512, 1},   Size{"NCHW 32x256x14x14", 32, 32, 256, 196},
-    Size{"NHWC 32x14x14x256", 32, 6272, 256, 1}, Size{"NCHW 32x64x56x56", 32, 32, 64, 3136},
-    Size{"NHWC 32x56x56x64", 32, 100352, 64, 1}};
+    Size{"4096x512", 4096, 4096, 512, 1},        Size{"100000x20", 100000, 100000, 20, 1},
+    Size{"NCHW 32x512x7x7", 32, 32, 512, 49},    Size{"NHWC 32x7x7x512", 32, 1568, 512, 1},
+    Size{"NCHW 32x256x14x14", 32, 32, 256, 196}, Size{"NHWC 32x14x14x256", 32, 6272, 256, 1},
+    Size{"NCHW 32x64x56x56", 32, 32, 64, 3136},  Size{"NHWC 32x56x56x64", 32, 100352, 64, 1}};
 
 void require(bnorm_status status) {
     if (status == BNORM_OK) return;
