@@ -185,7 +185,15 @@ void tensor_repeat(tensor *t, size_t rows) {
 
 bool tensor_repeats(const tensor *t, size_t rows) {
     size_t period = byte_offset(t, rows, 0);
-    return rows >= t->shape.outer || !memcmp(t->data, t->data + period, t->bytes - period);
+    if (rows >= t->shape.outer || !memcmp(t->data, t->data + period, t->bytes - period))
+        return true;
+    /* Where two NaNs meet, the compiler's order of operands picks the one that survives. */
+    for (size_t i = 0; i < (t->bytes - period) / formats[t->shape.dtype].size; i++) {
+        double a = load_number(t->shape.dtype, t->data, i);
+        double b = load_number(t->shape.dtype, t->data + period, i);
+        if (bits_of(a) != bits_of(b) && !(isnan(a) && isnan(b))) return false;
+    }
+    return true;
 }
 
 uint64_t tensor_hash(const tensor *t, uint64_t hash) {
