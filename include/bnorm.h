@@ -15,8 +15,9 @@
  *  - Element alignment is enough. Nothing outside a tensor is read, and neither that nor the
  *    padding inside a strided one is written.
  *  - An output may overlap nothing else, except where a field says so.
- *  - Build, ISA, dtype, shape and strides fix the bits of a result. Thread count, task order and
- *    alignment do not change them. docs/accuracy.md gives the error bounds.
+ *  - Build, ISA, dtype, shape and strides fix the bits of a result, but for a NaN's sign and
+ *    payload. Thread count, task order and alignment do not change them. docs/accuracy.md gives
+ *    the error bounds.
  *
  * Structs grow at the end, and until 1.0 the soname moves with them. */
 #ifndef BNORM_H

@@ -140,7 +140,7 @@ static bool prefers_columns(const bnorm_job *job) {
     const bnorm_shape *shape = &job->shape;
     if (shape->inner > SHORT_PLANE) return false;
     return shape->inner * shape->inner / ROW_REPAYS <= shape->outer ||
-           bnorm_is_smooth(job->layer->activation);
+           (bnorm_is_smooth(job->layer->activation) && shape->inner < SHORT_PLANE);
 }
 
 static void plan_columns(bnorm_plan *plan, const bnorm_shape *shape, bool dense) {
