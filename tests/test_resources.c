@@ -1,5 +1,6 @@
 /* What a call takes from the heap and the stack. The linker sends the library's malloc and free
  * here; the fixtures use calloc. */
+#include "online.h"
 #include "support.h"
 
 #include <pthread.h>
@@ -114,6 +115,37 @@ static void run_without_memory(fixture *f) {
 Test(resources, a_failed_malloc_is_a_clean_error_and_one_is_enough) {
     for_each_large(run_without_memory);
     cr_assert_gt(refusals, 0, "no shape needed the heap");
+}
+
+static bnorm_status online_call(stream *s, int call) {
+    return call == 1 ? bnorm_online_backward(&s->layer, &s->backward, &s->context)
+                     : bnorm_online_forward_train(&s->layer, &s->forward, &s->context);
+}
+
+Test(resources, the_online_methods_allocate_at_most_once_and_before_they_write) {
+    const bnorm_shape shapes[] = {{nth_dtype(0), 2, 1001, 1}, {nth_dtype(0), 40, 9, 21}};
+    for (size_t i = 0; i < 2 * COUNT(shapes) * ONLINE_VARIANTS; i++) {
+        stream s;
+        stream_trial t = {i % ONLINE_VARIANTS, .shape = shapes[i / 2 % 2], .workspace = i % 2};
+        stream_open(&s, &t, BNORM_ISA_BEST);
+        for (int call = 0; call < 2; call++) {
+            const tensor *output = &s.tensors[call ? STREAM_DX : STREAM_Y];
+            uint64_t hash = tensor_hash(output, tensor_hash(&s.saved, tensor_hash(&s.state, 0)));
+            size_t before = mallocs;
+            malloc_fails = true;
+            bnorm_status status = online_call(&s, call);
+            malloc_fails = false;
+            cr_assert_eq(status, mallocs > before ? BNORM_ERROR_MEMORY : BNORM_OK);
+            if (status == BNORM_OK) continue;
+            cr_assert(!t.workspace);
+            cr_assert_eq(tensor_hash(output, tensor_hash(&s.saved, tensor_hash(&s.state, 0))),
+                         hash);
+            before = mallocs;
+            REQUIRE_OK(online_call(&s, call));
+            cr_assert_eq(mallocs - before, 1);
+        }
+        stream_close(&s);
+    }
 }
 
 Test(resources, scratch_is_a_small_fraction_of_a_large_tensor) {
