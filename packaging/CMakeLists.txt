@@ -7,7 +7,7 @@ project(bnorm C)
 include(CheckSymbolExists)
 
 set(BNORM_DTYPES f32 f64 f16 bf16 CACHE STRING "Tensor types to compile")
-option(BNORM_SLEEF "Vector exp from SLEEF for the activations" OFF)
+option(BNORM_SLEEF "Take some functions of the activations from SLEEF" OFF)
 
 if(MSVC)
   message(FATAL_ERROR "bnorm: these flags are for GCC and Clang; with MSVC, build with Meson")

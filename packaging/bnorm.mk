@@ -6,7 +6,7 @@
 
 BNORM_DTYPES ?= f32 f64 f16 bf16
 BNORM_BUILD ?= build/bnorm
-# Set to 1 for exp from SLEEF, and link with -lsleef.
+# Set to 1 to use SLEEF in the activations, and link with -lsleef.
 BNORM_SLEEF ?=
 
 bnorm_goal := $(.DEFAULT_GOAL)
