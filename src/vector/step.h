@@ -177,7 +177,7 @@ ALWAYS_INLINE void before_activation(settings with, cursor row, span where, cons
 
 /* A call takes UNROLL vectors, in memory. */
 ALWAYS_INLINE void fill_up(const vec *some, span where, vec *all) {
-    EACH(v) all[v] = (size_t)v < where.vectors ? some[v] : splat(0);
+    EACH(v) all[v] = v < where.vectors ? some[v] : splat(0);
 }
 
 ALWAYS_INLINE void outputs(settings with, cursor row, span where, const factors *f, vec *y) {

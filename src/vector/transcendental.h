@@ -17,7 +17,7 @@
 /* These are long chains of dependent steps, which a core overlaps only if they are interleaved. So
  * every function takes an array of UNROLL vectors through one step at a time. */
 enum { UNROLL = 4 };
-#define EACH(v) UNROLLED for (int v = 0; (v) < UNROLL; (v)++)
+#define EACH(v) UNROLLED for (size_t v = 0; (v) < UNROLL; (v)++)
 
 /* The highest power comes first. */
 ALWAYS_INLINE void polynomial(const real *coefficients, size_t count, const vec *x, vec *sum) {
