@@ -44,7 +44,8 @@ static void *allocate_at_start(size_t bytes) {
     char *pages = mmap(NULL, whole_pages(bytes) + 2 * page_size(), PROT_NONE,
                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     REQUIRE(pages != MAP_FAILED, "mmap failed");
-    REQUIRE(!mprotect(pages + page_size(), whole_pages(bytes), PROT_READ | PROT_WRITE),
+    /* qemu refuses an empty range. */
+    REQUIRE(!bytes || !mprotect(pages + page_size(), whole_pages(bytes), PROT_READ | PROT_WRITE),
             "mprotect failed");
     return pages + page_size();
 }
