@@ -139,7 +139,9 @@ static size_t even_group(size_t channels, size_t most) {
 static bool prefers_columns(const bnorm_job *job) {
     const bnorm_shape *shape = &job->shape;
     if (shape->inner > SHORT_PLANE) return false;
-    return shape->inner * shape->inner / ROW_REPAYS <= shape->outer ||
+    /* The end of a 16-bit plane is slow to load and store, so there rows repay twice as much. */
+    const size_t repays = bnorm_dtype_size(shape->dtype) == 2 ? 2 * ROW_REPAYS : ROW_REPAYS;
+    return shape->inner * shape->inner / repays <= shape->outer ||
            (bnorm_is_smooth(job->layer->activation) && shape->inner < SHORT_PLANE);
 }
 

@@ -87,7 +87,8 @@ static void stream(const grid *tile) {
     piece.rows = piece.end_band = piece.height = piece.tall_bands = 1;
     piece.planes = min_size(tile->planes, 1);
     const size_t count = tile->rows * max_size(tile->planes, 1);
-    const size_t apart = divide_up(count, STRETCHES);
+    /* With a second output, one stretch is already as many streams as a core serves well. */
+    const size_t apart = tile->features & TO_DRESIDUAL ? count : divide_up(count, STRETCHES);
     seam seams[STRETCHES] = {0};
     for (size_t first = 0; first < apart; first++) {
         stretch stretches[STRETCHES];
